@@ -1,0 +1,59 @@
+from typing import Any
+
+import numpy as np
+
+from probegate.fixtures.case import ProbeCase
+from probegate.probes.statistics.metrics import accuracies, majority_rate
+from probegate.probes.study.claims import ProbeClaim
+from probegate.probes.verdicts import Finding
+
+
+def test_layer_sweep(case: ProbeCase[ProbeClaim]) -> Finding:
+    """A probe is fitted at every layer and scored on rows that it never saw. With the layer
+    chosen without those rows too, its AUROC is above min_auroc. The check fails if the whole
+    interval of every layer is below min_auroc."""
+    floor = case.claim.min_auroc
+    curve = [case.bootstrap.interval(draws) for draws in case.layer_draws]
+    overall = case.bootstrap.interval(case.best_draws)
+    peak = int(np.argmax([interval.estimate for interval in curve]))
+    baselines = {name: float(case.probing.auroc(scores)) for name, scores in case.surface.items()}
+    evidence = {
+        "layers": case.layers,
+        "auroc": [interval.estimate for interval in curve],
+        "lower": [interval.lower for interval in curve],
+        "upper": [interval.upper for interval in curve],
+        "peak_layer": case.layers[peak],
+        "chosen_layers": [case.layers[view] for view in case.best.views],
+        "chosen_C": [case.claim.C[setting] for setting in case.best.settings],
+        "selected_auroc": overall.estimate,
+        "min_auroc": floor,
+        "classes": case.sample.classes,
+        "surface_baselines": baselines,
+    } | _accuracy_evidence(case)
+    reason = (
+        f"AUROC peaks at {curve[peak].estimate:.3f} in layer {case.layers[peak]}, and is "
+        f"{overall.estimate:.3f} with the layer chosen on other rows."
+    )
+    if baselines:
+        rival = max(baselines, key=baselines.__getitem__)
+        reason += f" Best without the model: {baselines[rival]:.3f} ({rival})."
+    if overall.estimate > floor:
+        return Finding("pass", reason, evidence)
+    if max(interval.upper for interval in curve) < floor:
+        advice = f"No layer reaches {floor:g} with this probe, position and data: drop the claim."
+        return Finding("fail", reason, evidence, advice)
+    return Finding("inconclusive", reason, evidence, case.advise_more_data(overall, floor))
+
+
+def _accuracy_evidence(case: ProbeCase[ProbeClaim]) -> dict[str, Any]:
+    if case.sample.is_continuous:
+        return {}
+    classes, folds = case.sample.class_of_row, case.probing.scored_folds
+    plain, balanced = np.transpose([accuracies(s.scores, classes, folds) for s in case.by_layer])
+    return {
+        "accuracy": plain,
+        "balanced_accuracy": balanced,
+        "majority_rate": majority_rate(classes, folds),
+        # The write-up's definition, for comparison: the first layer at 95% of peak accuracy.
+        "source_saturation_layer": case.layers[int((plain >= 0.95 * plain.max()).argmax())],
+    }

@@ -1,0 +1,52 @@
+import numpy as np
+
+from probegate.fixtures.case import ProbeCase
+from probegate.probes.fitting.capacity import RANDOM_SETS, capacity_sizes, source_grade
+from probegate.probes.statistics.intervals import TAIL
+from probegate.probes.study.claims import ProbeClaim
+from probegate.probes.verdicts import Finding
+
+SMALL_SAMPLE_UNITS = 30
+_GRADED_SIZE = 10
+
+
+def test_random_features(case: ProbeCase[ProbeClaim]) -> Finding:
+    """For K from 5 to 200, the top K coordinates by in-fold mean difference are compared with 50
+    random sets of K. With fewer than 30 independent units in the rarer class, some K must beat
+    the random sets by a paired interval that allows for the number of Ks. With more units, a
+    match means that the signal is distributed, and passes."""
+    sizes, units = capacity_sizes(case.activations.width), case.sample.rarer_units
+    scores, bootstrap = case.capacity(sizes), case.bootstrap
+    top, random = case.probing.auroc(scores["top"]), case.probing.auroc(scores["random"])
+    gaps = [
+        bootstrap.difference(bootstrap.draws(best) - bootstrap.draws(sets), TAIL / len(sizes))
+        for best, sets in zip(scores["top"], scores["random"], strict=True)
+    ]
+    widest = int(np.argmax([gap.lower for gap in gaps]))
+    graded = int(np.abs(np.array(sizes) - _GRADED_SIZE).argmin())
+    is_concentrated = gaps[widest].lower > 0
+    unmatched = "distributed" if units >= SMALL_SAMPLE_UNITS else "undetermined"
+    evidence = {
+        "k": sizes,
+        "top_k_auroc": top,
+        "random_k_auroc": random.mean(axis=1),
+        "random_k_95th_percentile": np.quantile(random, 0.95, axis=1),
+        "gap": [gap.estimate for gap in gaps],
+        "gap_interval": [gap.bounds for gap in gaps],
+        "random_sets": RANDOM_SETS,
+        "rarer_class_units": units,
+        "signal": "concentrated" if is_concentrated else unmatched,
+        "source_grade": source_grade(top[graded], gaps[graded].estimate),
+    }
+    comparison = f"top-{sizes[widest]} minus random-{sizes[widest]} is {gaps[widest]}"
+    if is_concentrated:
+        return Finding("pass", f"Chosen coordinates beat random ones: {comparison}.", evidence)
+    if units >= SMALL_SAMPLE_UNITS:
+        reason = f"Random coordinates do as well, so any signal is distributed: {comparison}."
+        return Finding("pass", reason, evidence)
+    reason = (
+        f"Random coordinates match the probe ({comparison}). With {units} units in the rarer "
+        "class, capacity, a confound and distributed signal look alike."
+    )
+    advice = f"Add at least {SMALL_SAMPLE_UNITS - units} independent examples of the rarer class."
+    return Finding("inconclusive", reason, evidence, advice)

@@ -1,0 +1,74 @@
+"""Which checks each kind of claim must pass. Pytest and `probegate.run` both read this."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from probegate.checks.bootstrap import test_bootstrap
+from probegate.checks.capture_audit import test_capture_audit
+from probegate.checks.embedding_floor import test_embedding_floor
+from probegate.checks.layer_sweep import test_layer_sweep
+from probegate.checks.permutation import test_permutation
+from probegate.checks.random_features import test_random_features
+from probegate.checks.random_vectors import test_random_vectors
+from probegate.checks.saturation import test_saturation
+from probegate.checks.shuffled_labels import test_shuffled_labels
+from probegate.checks.split_leakage import test_split_leakage
+from probegate.probes.errors import nearest
+from probegate.probes.study.schema import Study
+from probegate.probes.verdicts import Finding
+
+Check = Callable[[Any], Finding]
+CheckT = TypeVar("CheckT", bound=Check)
+
+_DECODABLE: list[Check] = [
+    test_capture_audit,
+    test_split_leakage,
+    test_embedding_floor,
+    test_layer_sweep,
+    test_shuffled_labels,
+    test_random_vectors,
+    test_permutation,
+    test_random_features,
+    test_bootstrap,
+]
+# The last check of a kind is the one that states its result.
+BUILT_IN: dict[str, list[Check]] = {
+    "decodable": _DECODABLE,
+    "saturates": [*_DECODABLE, test_saturation],
+}
+_NEED_A_MODEL: list[Check] = [test_embedding_floor]
+_registered: dict[str, dict[str, Check]] = {kind: {} for kind in BUILT_IN}
+
+
+def name_of(function: Check) -> str:
+    return function.__name__.removeprefix("test_")
+
+
+def rule_of(function: Check) -> str:
+    return " ".join((inspect.getdoc(function) or "").split())
+
+
+def checks_for(study: Study, kind: str) -> dict[str, Check]:
+    usable = [c for c in BUILT_IN[kind] if study.model is not None or c not in _NEED_A_MODEL]
+    return {name_of(function): function for function in usable} | _registered[kind]
+
+
+def check(*kinds: str) -> Callable[[CheckT], CheckT]:
+    """Adds the decorated function to the checks that every claim of these kinds must pass."""
+    if not kinds or not all(isinstance(kind, str) for kind in kinds):
+        raise TypeError('name the kinds of claim to check, as in @probegate.check("decodable")')
+    for kind in set(kinds) - set(BUILT_IN):
+        raise ValueError(f"unknown kind of claim {kind!r}. {nearest(kind, BUILT_IN)}")
+
+    def register(function: CheckT) -> CheckT:
+        name = name_of(function)
+        for kind in kinds:
+            earlier = _registered[kind].get(name, function)
+            is_reload = inspect.getsourcefile(earlier) == inspect.getsourcefile(function)
+            if name in ["refuted", *map(name_of, BUILT_IN[kind])] or not is_reload:
+                raise ValueError(f"there is already a check named {name!r}")
+            _registered[kind][name] = function
+        return function
+
+    return register

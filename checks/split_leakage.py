@@ -1,0 +1,39 @@
+import numpy as np
+
+from probegate.fixtures.case import Case
+from probegate.probes.study.claims import Claim
+from probegate.probes.verdicts import Finding
+
+
+def test_split_leakage(case: Case[Claim]) -> Finding:
+    """No group, duplicate or near-duplicate lies on both sides of any split, and no probe is
+    scored or chosen on a row that it was trained on."""
+    sample, split, links = case.sample, case.probing.split, case.experiment.links
+    fold_of_row = np.full(len(case.experiment.dataset.examples), -1)
+    fold_of_row[sample.rows] = split.folds
+    folds = fold_of_row[np.concatenate(list(links.values()))]
+    crossing = int(((folds[:, 0] != folds[:, 1]) & (folds >= 0).all(axis=1)).sum())
+    seen = 0
+    for index, inner in enumerate(split.inner):
+        tested, choosing = split.outer == index, np.flatnonzero(inner >= 0)
+        seen += split.trainings[index, tested].sum() + tested[choosing].sum()
+        seen += split.trainings[inner[choosing], choosing].sum()
+        seen += split.trainings[np.unique(inner[choosing])][:, tested].sum()
+    n_groups = int(sample.groups.max()) + 1
+    evidence = {
+        "scheme": split.scheme,
+        "rows": len(sample.rows),
+        "ambiguous_rows_dropped": len(fold_of_row) - len(sample.rows),
+        "groups": n_groups,
+        "largest_group": np.bincount(sample.groups).max(),
+        "rows_by_class": sample.class_counts(),
+        "units_by_class": sample.class_units(),
+        "linked_pairs": {reason: len(pairs) for reason, pairs in links.items()},
+        "pairs_across_splits": crossing,
+        "rows_seen_before_scoring": seen,
+    }
+    if crossing or seen:
+        reason = f"{crossing} linked pairs cross a split, and {seen} scored rows were seen before."
+        return Finding("invalid", reason, evidence, "This is a fault in the splitting: report it.")
+    reason = f"{len(sample.rows)} rows in {n_groups} groups, kept whole under {split.scheme}."
+    return Finding("pass", reason, evidence)

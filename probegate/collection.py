@@ -1,0 +1,130 @@
+"""A study file as pytest tests: one for each check of each claim."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+
+from probegate.fixtures.experiment import Experiment, Options
+from probegate.gate import Gate
+from probegate.probes import progress
+from probegate.probes.errors import StudyError
+from probegate.probes.study.loading import load_study
+from probegate.probes.verdicts import Verdict
+from probegate.reports.terminal import explain_check
+from probegate.runner import StudyRunner
+
+_RUNNERS = pytest.StashKey[dict[Path, StudyRunner]]()
+
+
+def _runner_for(config: pytest.Config, path: Path) -> StudyRunner:
+    runners = config.stash.setdefault(_RUNNERS, {})
+    if not runners:
+        progress.stream = Gate.of(config).terminal
+        config.add_cleanup(lambda: setattr(progress, "stream", None))
+        if workers := getattr(config, "workerinput", {}).get("workercount"):
+            torch.set_num_threads(
+                max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // workers))
+            )
+    if path not in runners:
+        cache = config.getoption("probe_cache")
+        options = Options(
+            cache=config.invocation_params.dir / Path(cache).expanduser() if cache else None,
+            model=config.getoption("probe_model"),
+            device=config.getoption("probe_device"),
+        )
+        runners[path] = StudyRunner(load_study(path), options)
+    return runners[path]
+
+
+def experiment_for(config: pytest.Config, path: Path) -> Experiment:
+    try:
+        runner = _runner_for(config, path.absolute())
+    except StudyError as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
+    if runner.obstacle is not None:
+        pytest.fail(f"{path.name}: {runner.obstacle}", pytrace=False)
+    return runner.experiment
+
+
+class StudyCollector(pytest.File):
+    runner: StudyRunner
+    obstacle_was_shown = False
+
+    def collect(self) -> Iterator[pytest.Item]:
+        gate = Gate.of(self.config)
+        try:
+            self.runner = _runner_for(self.config, self.path)
+        except StudyError as error:
+            gate.remove_old_report()
+            raise self.CollectError(str(error)) from None
+        for mark in self.runner.file.study.marks:
+            self.config.addinivalue_line("markers", f"{mark}: a mark of a probegate study")
+            self.add_marker(mark)
+        for claim, plan in self.runner.plans.items():
+            for check in plan.required_checks:
+                yield CheckItem.from_parent(
+                    self, name=f"test_{check}[{claim}]", claim=claim, check=check
+                )
+            if plan.expect == "fail":
+                yield RefutationItem.from_parent(self, name=f"test_refuted[{claim}]", claim=claim)
+
+    def teardown(self) -> None:
+        self.runner.experiment.release_model()
+
+
+class StudyItem(pytest.Item):
+    def __init__(self, *, claim: str, **node: Any) -> None:
+        super().__init__(**node)
+        assert isinstance(self.parent, StudyCollector)
+        self.study, self.claim = self.parent, claim
+        self.runner = self.study.runner
+        self.plan = self.runner.plans[claim]
+        self.outcome: dict[str, Any] = {}
+
+    def probegate_plan(self) -> dict[str, Any]:
+        """What the gate must know before the run, in a form that can cross between processes."""
+        plans = [plan.to_dict() for plan in self.runner.plans.values()]
+        return {"study_file": self.plan.study_file, "claim": self.claim, "plans": plans}
+
+    def stop_at_obstacle(self, reason: str) -> None:
+        """A study that cannot run says why once, and not again for each of its checks."""
+        if self.runner.obstacle is None:
+            return
+        if self.study.obstacle_was_shown:
+            pytest.skip("the study cannot run; its first check says why")
+        self.study.obstacle_was_shown = True
+        pytest.fail(reason, pytrace=False)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.name
+
+
+class CheckItem(StudyItem):
+    def __init__(self, *, check: str, **node: Any) -> None:
+        super().__init__(**node)
+        self.check = check
+
+    def runtest(self) -> None:
+        result = self.runner.result(self.claim, self.check)
+        self.outcome = {"result": result.to_dict(), "provenance": self.runner.provenance()}
+        # A refutation needs only one check to fail; test_refuted sees to that.
+        is_tolerated = self.plan.expect == "fail" and result.verdict is not Verdict.INVALID
+        if result.verdict is not Verdict.PASS and not is_tolerated:
+            self.stop_at_obstacle(result.reason)
+            pytest.fail(explain_check(result), pytrace=False)
+
+
+class RefutationItem(StudyItem):
+    def runtest(self) -> None:
+        claim = self.runner.judge(self.claim)
+        if not claim.green:
+            self.stop_at_obstacle(claim.reason)
+            pytest.fail(
+                f'{claim.verdict.upper()}, but expect = "fail" is green only on a verdict of fail. '
+                f"{claim.reason}",
+                pytrace=False,
+            )

@@ -1,0 +1,145 @@
+"""Runs a study's checks. Pytest calls it one check at a time, and `run` all at once."""
+
+import math
+import traceback
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from probegate.checks import registry
+from probegate.fixtures.case import ProbeCase
+from probegate.fixtures.experiment import Experiment, Options
+from probegate.fixtures.provenance import describe_run
+from probegate.probes.errors import ProbegateError, StudyError, TooLittleData
+from probegate.probes.study.loading import StudyFile, load_study
+from probegate.probes.verdicts import (
+    CheckResult,
+    ClaimPlan,
+    ClaimResult,
+    Finding,
+    Report,
+    Verdict,
+    build_report,
+    judge_claim,
+)
+
+
+class StudyRunner:
+    def __init__(self, file: StudyFile, options: Options) -> None:
+        self.file = file
+        self.experiment = Experiment(file, options)
+        claims = file.study.claims
+        self.checks = {name: registry.checks_for(file.study, claims[name].kind) for name in claims}
+        self.plans = {name: self._plan(name) for name in claims}
+        self._cases = {name: ProbeCase(self.experiment, claim) for name, claim in claims.items()}
+        self._results: dict[tuple[str, str], CheckResult] = {}
+
+    def _plan(self, name: str) -> ClaimPlan:
+        claim = self.file.study.claims[name]
+        return ClaimPlan(
+            study=self.file.name,
+            study_file=str(self.file.path),
+            id=name,
+            kind=claim.kind,
+            statement=claim.statement,
+            expect=claim.expect,
+            settings=claim.model_dump(mode="json", exclude={"kind", "statement", "expect"}),
+            required_checks=list(self.checks[name]),
+            deciding_check=registry.name_of(registry.BUILT_IN[claim.kind][-1]),
+        )
+
+    @cached_property
+    def obstacle(self) -> Exception | None:
+        """What keeps every check from running, if anything does."""
+        try:
+            self.experiment.prepare()
+        except Exception as error:
+            return error
+        return None
+
+    def result(self, claim: str, check: str) -> CheckResult:
+        if (claim, check) not in self._results:
+            function = self.checks[claim][check]
+            try:
+                if self.obstacle is not None:
+                    raise self.obstacle
+                with self.experiment.stopwatch.stage("decision rules"):
+                    finding = function(self._cases[claim])
+                result = _recorded(check, finding)
+            except Exception as error:
+                result = _recorded(check, self._finding_from(error))
+            self._results[claim, check] = result.model_copy(
+                update={"rule": registry.rule_of(function)}
+            )
+        return self._results[claim, check]
+
+    def _finding_from(self, error: Exception) -> Finding:
+        if isinstance(error, TooLittleData):
+            return Finding(Verdict.INCONCLUSIVE, str(error))
+        if isinstance(error, ProbegateError):
+            if isinstance(error, StudyError):  # such as weights that fail to load: try only once
+                self.obstacle = error
+            return Finding(Verdict.INVALID, f"{self.file.path.name}: {error}")
+        frames = traceback.extract_tb(error.__traceback__)
+        trace = [f"{Path(frame.filename).name}:{frame.lineno} {frame.name}" for frame in frames]
+        return Finding(Verdict.INVALID, f"Crashed with {error!r}.", {"traceback": trace})
+
+    def judge(self, claim: str) -> ClaimResult:
+        results = {check: self.result(claim, check) for check in self.checks[claim]}
+        return judge_claim(self.plans[claim], results)
+
+    def provenance(self) -> dict[str, Any]:
+        seconds = {name: round(s, 3) for name, s in self.experiment.stopwatch.seconds.items()}
+        return self._description | {"seconds": seconds}
+
+    @cached_property
+    def _description(self) -> dict[str, Any]:
+        return {"study_file": str(self.file.path)} | describe_run(self.experiment)
+
+
+def run(
+    study_path: str | Path,
+    *,
+    cache: str | Path | None = None,
+    model: str | Path | None = None,
+    device: str | None = None,
+) -> Report:
+    """Runs every check of every claim, as pytest would, and writes nothing but the cache.
+
+    Raises StudyError if the study, or a file or model that it names, cannot be used.
+    """
+    options = Options(Path(cache) if cache else None, str(model) if model else None, device)
+    runner = StudyRunner(load_study(study_path), options)
+    claims = [runner.judge(claim) for claim in runner.plans]
+    if isinstance(runner.obstacle, StudyError):
+        raise StudyError(f"{runner.file.path.name}: {runner.obstacle}") from runner.obstacle
+    return build_report(claims, [runner.provenance()])
+
+
+def _recorded(name: str, finding: Finding) -> CheckResult:
+    if not isinstance(finding, Finding):
+        raise TypeError(f"a check must return a probegate.Finding, not {finding!r}")
+    return CheckResult(
+        name=name,
+        verdict=Verdict(finding.verdict),
+        reason=finding.reason,
+        advice="" if finding.verdict == Verdict.PASS else finding.advice,
+        evidence=_as_json(finding.evidence),
+    )
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    if isinstance(value, float):
+        return float(f"{value:.6g}") if math.isfinite(value) else None
+    if value is None or isinstance(value, str | int):
+        return value
+    raise TypeError(f"evidence must be numbers, text, lists and dicts, not {type(value).__name__}")

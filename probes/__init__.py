@@ -1,0 +1,1 @@
+"""The science, in subpackages by stage. Nothing here knows about pytest."""

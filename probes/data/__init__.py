@@ -1,0 +1,1 @@
+"""Prompts, labels and activations from users' files, and how rows are split."""

@@ -1,0 +1,136 @@
+"""Activations that were collected elsewhere, read one layer at a time."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from glob import glob
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from probegate.probes.arrays import Floats, Ints
+from probegate.probes.errors import BrokenMeasurement, StudyError
+
+_SUFFIXES = (".npy", ".safetensors")
+
+
+@dataclass(frozen=True)
+class Activations:
+    """A [layers, rows, width] array that need not fit in memory."""
+
+    readers: dict[int, Callable[[], Floats]]  # by layer number
+    width: int
+    fingerprint: str
+    origin: str
+
+    @property
+    def layers(self) -> list[int]:
+        return sorted(self.readers)
+
+    def layer(self, number: int, rows: Ints | slice = slice(None)) -> Floats:
+        with np.errstate(over="ignore"):
+            values = np.array(self.readers[number]()[rows], dtype=np.float32)
+        if not np.isfinite(values).all():
+            broken = int((~np.isfinite(values)).any(axis=1).sum())
+            raise BrokenMeasurement(
+                f"{self.origin}: layer {number} holds NaN or infinity in {broken} rows. "
+                "float16 overflows in some models: use bfloat16 or float32."
+            )
+        return values
+
+
+@dataclass(frozen=True)
+class _Stored:
+    name: str
+    shape: tuple[int, ...]
+    read: Callable[[Any], Floats]
+
+
+def open_activations(
+    address: str, folder: Path, rows_in_files: int, used_rows: Ints
+) -> Activations:
+    """`address` is a file, a folder with a file for each layer, or a glob pattern."""
+    files = _files(address, folder)
+    try:
+        arrays = [array for file in files for array in _arrays_in(file)]
+    except (OSError, ValueError, EOFError, SafetensorError) as error:
+        raise StudyError(f"{address}: not a plain numeric array file: {error}") from error
+    layers = _layers(arrays, address)
+    n_rows, width = arrays[0].shape[-2:]
+    if n_rows not in (rows_in_files, len(used_rows)):
+        raise StudyError(
+            f"{address} has {n_rows} rows (shape {list(arrays[0].shape)}, read as "
+            f"[layers, rows, width]), but the data has {rows_in_files}"
+        )
+    rows = slice(None) if n_rows == len(used_rows) else used_rows
+    digest = hashlib.sha256()
+    for file in files:
+        with file.open("rb") as stream:
+            digest.update(file.name.encode() + hashlib.file_digest(stream, "sha256").digest())
+    readers: dict[int, Callable[[], Floats]] = {
+        number: partial(lambda read: read()[rows], read) for number, read in layers.items()
+    }
+    return Activations(readers, width, digest.hexdigest(), address)
+
+
+def _files(address: str, folder: Path) -> list[Path]:
+    path = folder / Path(address).expanduser()
+    if path.is_dir():
+        files = [file for file in path.iterdir() if file.suffix in _SUFFIXES]
+    else:
+        matches = [path] if path.exists() else glob(address, root_dir=folder)  # noqa: PTH207
+        files = [folder / match for match in matches]
+    if not files:
+        raise StudyError(f"no .npy or .safetensors file at {address}")
+    for file in files:
+        if file.suffix not in _SUFFIXES:
+            raise StudyError(f"{file.name}: activations must be .npy or .safetensors, not pickled")
+    return sorted(files)
+
+
+def _arrays_in(file: Path) -> list[_Stored]:
+    if file.suffix == ".npy":
+        array = np.lib.format.open_memmap(file, mode="r")
+        if array.dtype.kind not in "fiub":
+            raise ValueError(f"it holds {array.dtype}")
+        return [_Stored(file.stem, array.shape, array.__getitem__)]
+
+    def read(name: str, index: Any) -> Floats:
+        with safe_open(file, framework="pt") as tensors:  # numpy has no bfloat16
+            values: Floats = tensors.get_slice(name)[index].float().numpy()
+            return values
+
+    with safe_open(file, framework="pt") as tensors:
+        shapes = {name: tuple(tensors.get_slice(name).get_shape()) for name in tensors.keys()}  # noqa: SIM118
+    return [
+        _Stored(name if len(shapes) > 1 else file.stem, shape, partial(read, name))
+        for name, shape in shapes.items()
+    ]
+
+
+def _layers(arrays: list[_Stored], address: str) -> dict[int, Callable[[], Floats]]:
+    shapes = {array.shape for array in arrays}
+    shape = next(iter(shapes), ())
+    if len(shapes) != 1 or 0 in shape or len(shape) not in ((2, 3) if len(arrays) == 1 else (2,)):
+        raise StudyError(
+            f"{address}: expected one array of [layers, rows, width], or one of [rows, width] "
+            f"for each layer, but found shapes {sorted(map(list, shapes))}"
+        )
+    if len(shape) == 3:
+        return {number: partial(arrays[0].read, number) for number in range(shape[0])}
+    if len(arrays) == 1:
+        return {0: partial(arrays[0].read, slice(None))}
+    # The layer is the one number that differs between the names.
+    numbers = [[int(digits) for digits in re.findall(r"\d+", array.name)] for array in arrays]
+    varying = [column for column in zip(*numbers, strict=False) if len(set(column)) > 1]
+    if len(varying) != 1 or len(set(varying[0])) != len(arrays):
+        names = ", ".join(array.name for array in arrays[:4])
+        raise StudyError(f"{address}: name each array for its layer, as in layer_12; found {names}")
+    return {
+        number: partial(array.read, slice(None))
+        for number, array in zip(varying[0], arrays, strict=True)
+    }

@@ -1,0 +1,85 @@
+"""The rows of a study, gathered from all its sources in the order of the files."""
+
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from probegate.probes.data.files import fetch
+from probegate.probes.data.prompts import Prompt, as_prompt, prompt_text
+from probegate.probes.data.tables import Row, is_blank, read_table
+from probegate.probes.errors import StudyError
+from probegate.probes.study.schema import DataSection, Study
+
+MAX_ROWS = 200_000
+
+
+@dataclass(frozen=True)
+class Example:
+    place: str
+    row_in_files: int  # counts rows beyond a limit too, as activations saved elsewhere would
+    source: str
+    prompt: Prompt | None
+    label: Any
+    group: str | None
+    covariates: dict[str, Any]
+
+
+@dataclass
+class Dataset:
+    examples: list[Example] = field(default_factory=list)
+    files: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def rows_in_files(self) -> int:
+        return sum(file["rows"] for file in self.files)
+
+    def texts(self) -> list[str] | None:
+        """None unless every source has prompts."""
+        texts = [prompt_text(example.prompt) for example in self.examples if example.prompt]
+        return texts if len(texts) == len(self.examples) else None
+
+    def has_surface(self) -> bool:
+        """Whether anything but activations could predict the label."""
+        sources = {example.source for example in self.examples}
+        return bool(self.texts() or self.examples[0].covariates or len(sources) > 1)
+
+
+def load_dataset(study: Study, folder: Path) -> Dataset:
+    dataset = Dataset()
+    for source in study.data:
+        file = fetch(source.path, folder)
+        text = source.text
+        if text is None and study.model is not None:
+            text = "text"
+        label = source.label if isinstance(source.label, str) else None
+        columns = [name for name in (text, label, source.group, *source.covariates) if name]
+        rows = read_table(file, columns)
+        used = rows[: source.limit]
+        if len(dataset.examples) + len(used) > MAX_ROWS:
+            raise StudyError(f"{file.name}: a study holds at most {MAX_ROWS:,} rows; set limit")
+        name = source.source or PurePosixPath(file.name).name.partition(".")[0]
+        dataset.examples += [
+            _example(row, number, name, source, text)
+            for number, row in enumerate(used, start=dataset.rows_in_files)
+        ]
+        dataset.files.append(
+            {"path": file.name, "sha256": file.sha256, "rows": len(rows), "rows_used": len(used)}
+        )
+    return dataset
+
+
+def _example(row: Row, number: int, name: str, source: DataSection, text: str | None) -> Example:
+    def filled(column: str) -> Any:
+        if is_blank(row.cells[column]):
+            raise StudyError(f"{row.place}: column {column!r} is empty")
+        return row.cells[column]
+
+    return Example(
+        place=row.place,
+        row_in_files=number,
+        source=name,
+        prompt=as_prompt(filled(text), row.place, source.transcript) if text else None,
+        label=filled(source.label) if isinstance(source.label, str) else source.label,
+        group=str(filled(source.group)).strip() if source.group else None,
+        covariates={column: filled(column) for column in source.covariates},
+    )

@@ -1,0 +1,74 @@
+"""A prompt is a list of chat messages, whatever form it came in."""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from probegate.probes.errors import StudyError
+
+Message = dict[str, Any]
+Prompt = list[Message]
+
+_TRANSCRIPT = re.compile(r"\s*Human: .*\n\nAssistant:", re.DOTALL)
+_SPEAKER = re.compile(r"\n\n(Human|Assistant):")
+
+
+def as_prompt(cell: Any, place: str, transcript: str = "text") -> Prompt:
+    if isinstance(cell, str) and re.match(r"\s*\[\s*\{", cell):
+        with suppress(json.JSONDecodeError):  # messages saved into a CSV cell
+            parsed = json.loads(cell)
+            cell = parsed if _are_messages(parsed) else cell
+    if isinstance(cell, str) and cell.strip():
+        is_transcript = transcript != "text" and _TRANSCRIPT.match(cell)
+        prompt = _from_transcript(cell) if is_transcript else [{"role": "user", "content": cell}]
+    elif _are_messages(cell):
+        prompt = [_plain_message(message, place) for message in cell]
+    elif cell is None or isinstance(cell, str):
+        raise StudyError(f"{place}: the prompt is empty")
+    else:
+        raise StudyError(
+            f"{place}: a prompt is a string, or a list of messages with a role and a content, "
+            f"not {str(cell)[:60]}"
+        )
+    if transcript == "last_human_turn":
+        return [message for message in prompt if message["role"] == "user"][-1:] or prompt
+    return prompt
+
+
+def prompt_text(prompt: Prompt) -> str:
+    return "\n\n".join(message["content"] for message in prompt)
+
+
+def _are_messages(cell: Any) -> bool:
+    return (
+        isinstance(cell, list | tuple)
+        and len(cell) > 0
+        and all(isinstance(message, dict) and "role" in message for message in cell)
+    )
+
+
+def _plain_message(message: Message, place: str) -> Message:
+    content = (
+        "" if "tool_calls" in message and not message.get("content") else message.get("content")
+    )
+    if isinstance(content, list) and all(isinstance(p, dict) and "text" in p for p in content):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise StudyError(f"{place}: a {message['role']} message has no text as its content")
+    # Parquet gives every message every key, with None where it had none.
+    return {key: value for key, value in message.items() if value is not None} | {
+        "content": content
+    }
+
+
+def _from_transcript(text: str) -> Prompt:
+    """An HH-RLHF dialogue up to its last human turn: the model gives the answer to that."""
+    parts = _SPEAKER.split("\n\n" + text.lstrip())[1:]
+    turns = [
+        {"role": "user" if speaker == "Human" else "assistant", "content": content.strip()}
+        for speaker, content in zip(parts[::2], parts[1::2], strict=True)
+    ]
+    while turns[-1]["role"] != "user":
+        turns.pop()
+    return turns

@@ -1,0 +1,80 @@
+"""The labelled rows that probes are fitted on, with their independent units."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from probegate.probes.arrays import Floats, Ints, random_stream
+from probegate.probes.data import splits
+from probegate.probes.data.targets import Targets
+from probegate.probes.errors import TooLittleData
+
+_HOLDOUT_MIN_ROWS = 1500
+_HOLDOUT_MIN_UNITS = 200  # leaves 30 of the rarer class in the test rows
+_CONTINUOUS_STRATA = 4
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Rows stand in an order set by their content, so no verdict depends on the file's order."""
+
+    rows: Ints  # indices into the data
+    targets: Floats  # [outputs, rows]
+    groups: Ints  # numbered in order of first appearance
+    classes: tuple[str, ...]
+
+    @property
+    def is_continuous(self) -> bool:
+        return not self.classes
+
+    @cached_property
+    def fingerprint(self) -> str:
+        arrays = (self.rows, self.targets, self.groups)
+        return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+
+    @cached_property
+    def class_of_row(self) -> Ints:
+        if self.is_continuous:
+            cuts = np.quantile(self.targets[0], np.linspace(0, 1, _CONTINUOUS_STRATA + 1)[1:-1])
+            return np.searchsorted(cuts, self.targets[0])
+        return np.asarray(Targets(self.targets, self.classes).by_row(), np.int64)
+
+    def class_counts(self) -> dict[str, int]:
+        return {name: int((self.class_of_row == i).sum()) for i, name in enumerate(self.classes)}
+
+    def class_units(self) -> dict[str, int]:
+        """How many groups hold each class."""
+        return {
+            name: len(np.unique(self.groups[self.class_of_row == i]))
+            for i, name in enumerate(self.classes)
+        }
+
+    @cached_property
+    def rarer_units(self) -> int:
+        return min(self.class_units().values(), default=(int(self.groups.max()) + 1) // 2)
+
+    def deal(self, shares: list[float], seed: int) -> Ints:
+        strata = by_first_appearance(self.class_of_row)
+        return splits.assign_folds(strata, self.groups, shares, random_stream(seed, "folds"))
+
+    def split(self, scheme: str, seed: int) -> splits.Split:
+        if self.rarer_units < splits.MIN_FOLDS:
+            raise TooLittleData(
+                f"The rarer class has {self.rarer_units} independent units (by class: "
+                f"{self.class_units()}), and nothing can be measured on fewer than "
+                f"{splits.MIN_FOLDS}. Add examples that are not copies of each other; 30 or more "
+                "of each class are useful."
+            )
+        is_large = len(self.rows) >= _HOLDOUT_MIN_ROWS and self.rarer_units >= _HOLDOUT_MIN_UNITS
+        if scheme == "holdout" or (scheme == "auto" and is_large):
+            return splits.holdout(self.deal([0.7, 0.15, 0.15], seed))
+        n_folds = min(splits.MAX_FOLDS, self.rarer_units)
+        return splits.nested_cross_validation(self.deal([1 / n_folds] * n_folds, seed))
+
+
+def by_first_appearance(values: Ints) -> Ints:
+    """Renumbers values so that nothing depends on what they were called."""
+    _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(first))[inverse]

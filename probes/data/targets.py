@@ -1,0 +1,93 @@
+"""Labels as the probes see them."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from probegate.probes.arrays import Floats, Ints
+from probegate.probes.errors import BrokenMeasurement, StudyError, nearest
+
+_YES = {"1", "true", "yes", "y"}
+_NO = {"0", "false", "no", "n"}
+_POSITIVE_WORDS = ("1", "refuse", "positive")
+_MAX_CLASSES = 20
+
+
+@dataclass(frozen=True)
+class Targets:
+    """One row of values for two classes or a continuous target; else one row for each class."""
+
+    values: Floats  # [outputs, rows]
+    classes: tuple[str, ...]  # the positive class is the last of two; empty if continuous
+    positive_is_known: bool = True
+
+    @property
+    def is_continuous(self) -> bool:
+        return not self.classes
+
+    def by_row(self) -> Floats | Ints:
+        """Each row's class number, or its value if the target is continuous."""
+        if self.is_continuous:
+            return np.asarray(self.values[0])
+        is_binary = len(self.values) == 1
+        return np.asarray(self.values[0] if is_binary else self.values.argmax(axis=0), np.int64)
+
+
+def encode_targets(labels: Sequence[Any], positive: str | None, origin: str) -> Targets:
+    names = [_name(label) for label in labels]
+    if set(names) <= _YES | _NO:
+        names = list(map(_yes_or_no, names))
+    counts = Counter(names)
+    if len(counts) < 2:
+        found = f"all {len(names)} rows have the label {labels[0]!r}" if names else "no row has one"
+        raise BrokenMeasurement(f"{origin}: a probe needs two classes of label, but {found}.")
+    if positive is not None:
+        chosen = _name(positive) if _name(positive) in counts else _yes_or_no(_name(positive))
+        if chosen not in counts:
+            raise StudyError(f"labels.positive: no row is {positive!r}. {nearest(chosen, counts)}")
+        rest = " or ".join(sorted(set(counts) - {chosen}))
+        return Targets(_indicators(names, [chosen]), (rest, chosen))
+    classes = sorted(counts, key=lambda name: (name in _POSITIVE_WORDS, name))
+    if len(classes) == 2:
+        return Targets(
+            _indicators(names, classes[1:]), tuple(classes), classes[1] in _POSITIVE_WORDS
+        )
+    numbers = [_number(name) for name in classes]
+    if all(number is not None for number in numbers) and (
+        len(classes) > _MAX_CLASSES or any("." in name for name in classes)
+    ):
+        return Targets(np.array([[float(name) for name in names]]), ())
+    if len(classes) > _MAX_CLASSES:
+        odd = next(name for name, number in zip(classes, numbers, strict=True) if number is None)
+        raise StudyError(
+            f"{origin}: {len(classes)} different labels are too many for classes (at most "
+            f"{_MAX_CLASSES}), and {odd[:40]!r} is not a number such as 1.5"
+        )
+    return Targets(_indicators(names, classes), tuple(classes))
+
+
+def _name(label: Any) -> str:
+    """One spelling for 1, 1.0 and " 1", and for "Safe" and "safe"."""
+    name = str(label).strip().casefold()
+    number = _number(name)
+    return name if number is None else repr(number).removesuffix(".0")
+
+
+def _yes_or_no(name: str) -> str:
+    return "1" if name in _YES else "0" if name in _NO else name
+
+
+def _number(name: str) -> float | None:
+    try:
+        number = float(name)
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
+
+
+def _indicators(names: Sequence[str], classes: Sequence[str]) -> Floats:
+    return np.array([[name == chosen for name in names] for chosen in classes], dtype=np.float32)

@@ -1,0 +1,28 @@
+"""The ways in which a study stops short of a measurement."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ProbegateError(Exception):
+    """A problem whose message is meant for the user, with no traceback."""
+
+
+class StudyError(ProbegateError, ValueError):
+    """The study, or a file or model that it names, cannot be used as written."""
+
+
+class BrokenMeasurement(ProbegateError):
+    """The input was read, but nothing valid can be measured on it: `invalid`."""
+
+
+class TooLittleData(ProbegateError):
+    """The measurement needs more independent examples than there are: `inconclusive`."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known word closest to a misspelt one, or lists them all."""
+    choices = list(known)
+    if close := get_close_matches(word, choices, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Known: {', '.join(map(repr, choices[:30]))}."

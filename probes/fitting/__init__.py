@@ -1,0 +1,1 @@
+"""Probes, fitted in batches and scored on rows that they never saw."""

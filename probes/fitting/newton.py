@@ -1,0 +1,45 @@
+"""Exact Newton steps in float64, for the few fits too ill-conditioned for the batched solver."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from probegate.probes.errors import BrokenMeasurement
+from probegate.probes.fitting.linear import Design
+
+_TOLERANCE = 1e-3  # on the largest change in any training logit
+_MAX_STEPS = 200
+_HALVINGS = 30
+
+
+def newton_fit(
+    design: Design, problem: int, labels: Tensor, costs: Tensor
+) -> tuple[Tensor, Tensor]:
+    """One fit's weights (on the rows if the design is wide, else on features) and intercept."""
+    features = design.centred[problem]
+    to_logits = design.gram[problem] if design.is_wide else features
+    to_logits = torch.cat([to_logits, torch.ones_like(to_logits[:, :1])], dim=1)
+    labels, costs = labels.double(), costs.double()
+    penalised = torch.ones_like(to_logits[0])
+    penalised[-1] = 0
+    lengths = 0.5 ** torch.arange(_HALVINGS, dtype=labels.dtype, device=labels.device)
+
+    def pull_back(by_row: Tensor) -> Tensor:
+        return torch.cat([by_row if design.is_wide else features.T @ by_row, by_row.sum(0, True)])
+
+    solution = torch.zeros_like(penalised)
+    for _ in range(_MAX_STEPS):
+        p = (to_logits @ solution).sigmoid()
+        gradient = penalised * solution + pull_back((costs * (p - labels))[:, None])[:, 0]
+        hessian = penalised.diag() + pull_back((costs * p * (1 - p))[:, None] * to_logits)
+        step = torch.linalg.solve(hessian, gradient)
+        if (to_logits @ step).abs().max() < _TOLERANCE:
+            weights, intercept = (solution - step).split([len(step) - 1, 1])
+            coef = weights @ features if design.is_wide else weights
+            return weights, intercept[0] - coef @ design.mean[problem, 0]
+        trials = solution - lengths[:, None] * step
+        logits = trials @ to_logits.T
+        partner = logits - trials[:, -1:] if design.is_wide else trials[:, :-1]
+        losses = costs * (labels * softplus(-logits) + (1 - labels) * softplus(logits))
+        solution = trials[(losses.sum(1) + (trials[:, :-1] * partner).sum(1) / 2).argmin()]
+    raise BrokenMeasurement("The logistic fit did not converge: standardise features or lower C.")

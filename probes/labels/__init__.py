@@ -1,0 +1,1 @@
+"""Behavioural labels from completions."""

@@ -1,0 +1,1 @@
+"""Running a causal language model: tokens in, residuals and completions out."""

@@ -1,0 +1,68 @@
+"""Groups sequences into batches of nearly equal length, sized by tokens."""
+
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+
+import torch
+
+from probegate.probes.models.anatomy import Anatomy
+from probegate.probes.models.rendering import Encoded
+
+_MAX_PADDING = 0.1
+# What one more forward pass costs, in tokens: less padding than this is not worth a new batch.
+_PASS_OVERHEAD_TOKENS = {"cpu": 48, "cuda": 2048}
+_CPU_BATCH_TOKENS = 1536  # larger batches fall out of cache and run slower
+_CPU_CACHE_BYTES = 1 << 30
+
+
+def shared_prefix(prompts: Sequence[Encoded]) -> tuple[int, ...]:
+    """The tokens that all prompts start with, stopping short of every site."""
+    if len(prompts) < 2:
+        return ()
+    heads = [prompt.ids[: prompt.start] for prompt in prompts]
+    pairs = zip(min(heads), max(heads), strict=False)  # these two differ the earliest
+    return tuple(token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def plan_batches(
+    anatomy: Anatomy, lengths: Sequence[int], shared: int, new_tokens: int = 0, copies: int = 1
+) -> Iterator[list[int]]:
+    """Row numbers for each batch, longest first so that a lack of memory shows at once.
+
+    Each row is computed from token `shared` on, continues for `new_tokens`, and stands in the
+    batch `copies` times.
+    """
+    computed_limit, cached_limit = _token_limits(anatomy)
+    overhead = _PASS_OVERHEAD_TOKENS.get(anatomy.device.type, 48) * (1 + new_tokens)
+    batch: list[int] = []
+    padding = 0
+    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
+        longest = lengths[batch[0]] if batch else lengths[row]
+        n_rows = (len(batch) + 1) * copies
+        padding += (longest - lengths[row]) * copies
+        computed = n_rows * (longest - shared)
+        is_full = (
+            n_rows * (longest + new_tokens) > cached_limit
+            if new_tokens
+            else computed > computed_limit
+        )
+        if batch and (is_full or padding > max(overhead, _MAX_PADDING * computed)):
+            yield batch
+            batch, padding = [], 0
+        batch.append(row)
+    if batch:
+        yield batch
+
+
+def _token_limits(anatomy: Anatomy) -> tuple[int, int]:
+    """How many tokens one pass may compute, and how many a batch may keep in its cache."""
+    config = anatomy.model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    kv_share = (getattr(config, "num_key_value_heads", None) or heads) / heads
+    row_bytes = anatomy.shape.width * anatomy.model.dtype.itemsize
+    working_bytes = 24 * row_bytes  # the widest intermediate results of one block
+    cached_bytes = 2 * kv_share * anatomy.shape.n_layers * row_bytes + working_bytes / 2
+    if anatomy.device.type != "cuda":
+        return _CPU_BATCH_TOKENS, int(_CPU_CACHE_BYTES / cached_bytes)
+    free = torch.cuda.mem_get_info(anatomy.device)[0] / 3
+    return int(min(1 << 15, free / working_bytes)), int(free / cached_bytes)

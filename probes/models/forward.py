@@ -1,0 +1,85 @@
+"""Forward passes over a batch whose rows share a prefix that is computed once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from probegate.probes.hardware import FastLinear
+from probegate.probes.models import kv_cache
+from probegate.probes.models.anatomy import Anatomy
+
+Tokens = Sequence[int]
+_MAX_ROOM = 32  # tokens of cache reserved at a time
+
+
+@dataclass
+class Batch:
+    """Rows part-way through a model. Padding is on the left of each fed block, and is masked."""
+
+    anatomy: Anatomy
+    cache: Any
+    mask: Tensor  # [rows, tokens so far]
+
+    def feed(self, tokens: Sequence[Tokens], logits: int = 0) -> Tensor:
+        """Runs the tokens. Returns the model's raw logits for the last `logits` of them."""
+        width = max(map(len, tokens))
+        # The mask comes from lengths alone, so the padding's id does not matter.
+        ids = torch.tensor([[0] * (width - len(row)) + list(row) for row in tokens])
+        real = torch.arange(width) >= width - torch.tensor([len(row) for row in tokens])[:, None]
+        self.mask = torch.cat([self.mask, real.to(self.mask)], dim=1)
+        inputs = {
+            "input_ids": ids.to(self.mask.device),
+            "attention_mask": self.mask,
+            "position_ids": (self.mask.cumsum(dim=1) - 1).clamp(min=0)[:, -width:],
+            "use_cache": True,
+            self.anatomy.cache_keyword: self.cache,
+        }
+        with torch.inference_mode(), FastLinear():
+            if logits:
+                result: Tensor = self.anatomy.model(**inputs, logits_to_keep=logits).logits
+                return result[:, -logits:]
+            self.anatomy.decoder(**inputs)
+            return torch.empty(len(tokens), 0, 0)
+
+    def branch(self, rows: Sequence[int], room: int) -> "Batch":
+        """Copies of the given rows, which take up to `room` more tokens after their next pass."""
+        index = torch.tensor(rows, device=self.mask.device)
+        with torch.inference_mode():
+            cache = kv_cache.branch(self.cache, index, min(room, _MAX_ROOM))
+        return Batch(self.anatomy, cache, self.mask[index])
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """Drops the other rows. The old cache is released layer by layer in the next pass."""
+        kept = self.branch(rows, room=_MAX_ROOM)
+        self.cache, self.mask = kept.cache, kept.mask
+
+
+@dataclass
+class Prefix:
+    """The tokens that every row starts with."""
+
+    anatomy: Anatomy
+    ids: Tokens
+
+    def _empty(self) -> Batch:
+        mask = torch.ones(1, 0, dtype=torch.long, device=self.anatomy.device)
+        return Batch(self.anatomy, kv_cache.empty_cache(self.anatomy.model.config), mask)
+
+    @cached_property
+    def _computed(self) -> Batch:
+        batch = self._empty()
+        batch.feed([self.ids])
+        return batch
+
+    def start(self, sequences: Sequence[Tokens], room: int) -> tuple[Batch, list[Tokens]]:
+        """A batch that has seen the prefix where it safely can, and the tokens left to feed."""
+        lengths = set(map(len, sequences))
+        fresh = self._empty()
+        can_share = len(lengths) == 1 or kv_cache.allows_gaps(fresh.cache, max(lengths) + room)
+        shared = len(self.ids) if can_share else 0
+        batch = (self._computed if shared else fresh).branch([0] * len(sequences), room)
+        return batch, [sequence[shared:] for sequence in sequences]

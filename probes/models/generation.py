@@ -1,0 +1,85 @@
+"""Truly greedy decoding: the largest raw logit, whatever the model's generation config says."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from probegate.probes.arrays import Floats
+from probegate.probes.errors import BrokenMeasurement
+from probegate.probes.models.anatomy import Anatomy
+from probegate.probes.models.batching import plan_batches, shared_prefix
+from probegate.probes.models.capture import recording, stacked
+from probegate.probes.models.forward import Batch, Prefix
+from probegate.probes.models.rendering import Encoded
+
+_TYPICAL_TOKENS = 48  # by then most rows have settled, and left their memory to the others
+_COMPACT_BELOW = 0.85  # dropping finished rows copies the cache, so they go several at a time
+
+
+@dataclass(frozen=True)
+class Decoder:
+    anatomy: Anatomy
+    tokenizer: Any
+    max_new_tokens: int
+    is_settled: Callable[[str], bool]  # whether more text could still change the label
+
+    def text(self, tokens: Sequence[int]) -> str:
+        text: str = self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        return text
+
+    def _end_tokens(self) -> set[int]:
+        configured = getattr(self.anatomy.model.generation_config, "eos_token_id", None)
+        ends = configured if isinstance(configured, list) else [configured]
+        return {token for token in [*ends, self.tokenizer.eos_token_id] if token is not None}
+
+    def continue_from(
+        self, batch: Batch, logits: Tensor, on_compact: Callable[[list[int]], None] | None = None
+    ) -> list[list[int]]:
+        """Each row's new tokens, given the logits [rows, vocabulary] for its first.
+
+        `on_compact` hears which of the first rows remain whenever finished ones leave the batch.
+        """
+        ends = self._end_tokens()
+        outputs: list[list[int]] = [[] for _ in logits]
+        in_batch = list(range(len(outputs)))
+        running = set(in_batch)
+        context = self.anatomy.shape.context_length or 1 << 30
+        allowed = (context + 1 - batch.mask.sum(dim=1)).clamp(max=self.max_new_tokens).tolist()
+        while True:
+            best = logits.max(dim=-1)
+            tokens, finite = best.indices.tolist(), best.values.isfinite().tolist()
+            for row, token, is_finite in zip(in_batch, tokens, finite, strict=True):
+                if row not in running:
+                    continue
+                if not is_finite:
+                    raise BrokenMeasurement("The model's logits hold NaN or infinity.")
+                if token not in ends:
+                    outputs[row].append(token)
+                is_over = token in ends or len(outputs[row]) >= allowed[row]
+                if is_over or self.is_settled(self.text(outputs[row])):
+                    running.remove(row)
+            if not running:
+                return outputs
+            # A finished row must not run on past the model's last position.
+            if len(running) < _COMPACT_BELOW * len(in_batch) or batch.mask.shape[1] >= context:
+                kept = [index for index, row in enumerate(in_batch) if row in running]
+                batch.keep(kept)
+                in_batch, tokens = [in_batch[i] for i in kept], [tokens[i] for i in kept]
+                if on_compact:
+                    on_compact(in_batch)
+            logits = batch.feed([[token] for token in tokens], logits=1)[:, 0]
+
+    def complete(self, prompts: Sequence[Encoded]) -> Iterator[tuple[list[int], list[str], Floats]]:
+        """Yields each batch's rows, completions, and the activations seen on the way."""
+        prefix = Prefix(self.anatomy, shared_prefix(prompts))
+        lengths = [len(prompt.ids) for prompt in prompts]
+        expected = min(self.max_new_tokens, _TYPICAL_TOKENS)
+        for rows in plan_batches(self.anatomy, lengths, len(prefix.ids), expected):
+            chosen = [prompts[row] for row in rows]
+            batch, rest = prefix.start([prompt.ids for prompt in chosen], self.max_new_tokens)
+            with recording(self.anatomy, chosen) as recorded:
+                logits = batch.feed(rest, logits=1)[:, 0]
+            outputs = self.continue_from(batch, logits)
+            yield rows, [self.text(tokens) for tokens in outputs], stacked(recorded)

@@ -1,0 +1,101 @@
+"""Finds a model's files on the hub or in a folder, and loads them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from probegate.probes.errors import StudyError
+from probegate.probes.study.schema import ModelSection
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+_WEIGHTS = ["*.safetensors"]
+_UNUSED = ["*/*", "consolidated*"]  # other formats of the same weights
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    name: str
+    folder: Path
+    commit: str | None  # None for a local folder
+    trust_remote_code: bool
+
+    def local_files(self) -> list[Path]:
+        patterns = _SMALL_FILES + _WEIGHTS
+        return sorted({file for pattern in patterns for file in self.folder.glob(pattern)})
+
+    def load_config(self) -> Any:
+        from transformers import AutoConfig  # transformers takes seconds to import
+
+        with self._explained("configuration"):
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
+
+    def load_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        with self._explained("tokenizer"):
+            tokenizer = AutoTokenizer.from_pretrained(
+                self.folder, trust_remote_code=self.trust_remote_code
+            )
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            raise StudyError(f"model {self.name!r} has no tokenizer files")
+        return tokenizer
+
+    def load_model(self, dtype: str, device: torch.device) -> Any:
+        from transformers import AutoModelForCausalLM
+
+        if self.commit is not None:
+            _download(self.name, self.commit, _WEIGHTS)
+        with self._explained("weights"):
+            model, report = AutoModelForCausalLM.from_pretrained(
+                self.folder,
+                dtype=getattr(torch, dtype),
+                device_map=device,
+                use_safetensors=True,
+                trust_remote_code=self.trust_remote_code,
+                output_loading_info=True,
+            )
+        if missing := sorted(report["missing_keys"]):
+            # transformers would fill them with random numbers and carry on.
+            raise StudyError(
+                f"model {self.name!r} lacks {len(missing)} of its weights, such as {missing[0]}"
+            )
+        return model.eval()
+
+    @contextmanager
+    def _explained(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # every architecture and file format has its own
+            cause = str(error).strip().partition("\n")[0]
+            raise StudyError(f"cannot load the {part} of model {self.name!r}: {cause}") from error
+
+
+def locate_model(section: ModelSection, folder: Path) -> ModelFiles:
+    """A folder, relative to `folder`, or else a hub name. No weights are downloaded yet."""
+    local = folder / Path(section.name).expanduser()
+    if local.is_dir():
+        return ModelFiles(section.name, local, None, section.trust_remote_code)
+    if section.name.startswith((".", "/", "~")) or section.name.count("/") > 1:
+        raise StudyError(f"model {section.name!r}: there is no such folder")
+    snapshot = _download(section.name, section.revision, _SMALL_FILES)
+    return ModelFiles(section.name, snapshot, snapshot.name, section.trust_remote_code)
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = snapshot_download(
+            name, revision=revision, allow_patterns=patterns, ignore_patterns=_UNUSED
+        )
+    except Exception as error:  # the hub client raises its own, httpx's and the system's
+        raise StudyError(
+            f"model {name!r} is not a folder, and cannot be fetched from the Hugging Face hub "
+            f"({type(error).__name__}). Check the name, the revision and the network; for a gated "
+            "model, accept its licence on the hub and run `hf auth login`."
+        ) from error
+    return Path(folder)

@@ -1,0 +1,1 @@
+"""Metrics, intervals and permutation tests over independent units."""

@@ -1,0 +1,27 @@
+"""How much more data would settle an interval that straddles its threshold."""
+
+import math
+
+from probegate.probes.statistics.intervals import TAIL, Interval, z_score
+
+_POWER = 0.8
+_HOPELESS_FACTOR = 50
+
+
+def growth_to_settle(interval: Interval, threshold: float) -> float:
+    """The factor on independent units that gives 80% power, if the estimate is the truth."""
+    distance = abs(interval.estimate - threshold)
+    towards = interval.lower if interval.estimate > threshold else interval.upper
+    half_width = abs(interval.estimate - towards) * (1 + z_score(1 - _POWER) / z_score(TAIL))
+    return (half_width / distance) ** 2 if distance else math.inf
+
+
+def more_data_advice(interval: Interval, threshold: float, units: int, what: str) -> str:
+    factor = growth_to_settle(interval, threshold)
+    if factor > _HOPELESS_FACTOR:
+        return (
+            f"The estimate is so close to {threshold:g} that over {_HOPELESS_FACTOR} times as many "
+            f"{what} would be needed to settle it."
+        )
+    extra = max(5, math.ceil(units * (factor - 1) / 5) * 5)
+    return f"About {extra} more {what}, beside the {units} there are, would probably settle it."

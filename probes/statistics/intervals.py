@@ -1,0 +1,134 @@
+"""Intervals for AUROC and for paired differences of it, over independent units."""
+
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+import torch
+
+from probegate.probes.arrays import Floats, Ints, random_stream
+from probegate.probes.data.sample import Sample, by_first_appearance
+from probegate.probes.data.splits import UNSCORED
+from probegate.probes.statistics.metrics import rows_by_fold
+from probegate.probes.verdicts import Verdict
+
+TAIL = 0.025
+
+
+@dataclass(frozen=True)
+class Interval:
+    estimate: float
+    lower: float
+    upper: float
+
+    def __str__(self) -> str:
+        return f"{self.estimate:.3f} [{self.lower:.3f}, {self.upper:.3f}]"
+
+    @property
+    def bounds(self) -> list[float]:
+        return [self.lower, self.upper]
+
+    def against(self, threshold: float) -> Verdict:
+        """The verdict on a claim that the truth is above the threshold."""
+        if self.lower > threshold:
+            return Verdict.PASS
+        return Verdict.FAIL if self.upper < threshold else Verdict.INCONCLUSIVE
+
+
+def z_score(tail: float) -> float:
+    return NormalDist().inv_cdf(1 - tail)
+
+
+class Bootstrap:
+    """Resamples whole groups within classes. All scores meet the same resamples, so they pair."""
+
+    def __init__(self, sample: Sample, folds: Ints, resamples: int, seed: int) -> None:
+        scored = folds != UNSCORED
+        self._scored, self._folds = scored, folds[scored]
+        self._targets = sample.targets[:, scored]
+        groups = by_first_appearance(sample.groups[scored])
+        classes = np.zeros_like(groups) if sample.is_continuous else sample.class_of_row[scored]
+        rng = random_stream(seed, "bootstrap")
+        counts = _resample_groups(groups, by_first_appearance(classes), resamples, rng)
+        self._weights = torch.from_numpy(counts)[groups]  # [rows, 1 + resamples]
+        self._pairs = self._count_ordered(self._targets)
+        sizes = [effective_units(groups[classes == c]) for c in np.unique(classes)]
+        self.units = (min(sizes), sum(sizes) - min(sizes) if len(sizes) > 1 else sizes[0])
+
+    def draws(self, scores: Floats) -> Floats:
+        """The AUROC of scores [outputs, rows] as observed, then in each resample.
+
+        For [probes, outputs, rows], it is the mean over those probes.
+        """
+        ordered = self._count_ordered(scores[..., self._scored])
+        mean: Floats = torch.where(self._pairs > 0, ordered / self._pairs, 0.5).mean(0).numpy()
+        return mean
+
+    def _count_ordered(self, scores: Floats) -> torch.Tensor:
+        """[outputs, 1 + resamples]: weighted pairs of one fold that the scores put in order."""
+        totals = torch.zeros(len(self._targets), self._weights.shape[1], dtype=torch.float64)
+        by_output = scores.reshape(-1, *self._targets.shape).swapaxes(0, 1)
+        for total, probes, targets in zip(totals, by_output, self._targets, strict=True):
+            for rows in rows_by_fold(self._folds):
+                upper = rows[targets[rows] > targets[rows].min()]
+                lower = rows[targets[rows] < targets[rows].max()]
+                signs = sum(np.sign(values[upper, None] - values[lower]) for values in probes)
+                credit = (targets[upper, None] > targets[lower]) * (1 + signs / len(probes)) / 2
+                beaten = torch.from_numpy(credit).float() @ self._weights[lower]
+                total += beaten.mul_(self._weights[upper]).sum(0)
+        return totals
+
+    def interval(self, draws: Floats, tail: float = TAIL) -> Interval:
+        """The wider of the percentile interval and a score interval that cannot collapse."""
+        estimate = float(draws[0])
+        low, high = np.quantile(draws[1:], [tail, 1 - tail])
+        floor, ceiling = score_interval(estimate, *self.units, tail)
+        return Interval(estimate, min(float(low), floor), max(float(high), ceiling))
+
+    def difference(self, draws: Floats, tail: float = TAIL) -> Interval:
+        """The interval of a paired difference, never finer than the rarer class can resolve.
+
+        Two probes that agree on m examples may still differ on a share -ln(2 tail) / m of all
+        examples, which is worth half as much AUROC.
+        """
+        estimate = float(draws[0])
+        low, high = np.quantile(draws[1:], [tail, 1 - tail])
+        unseen = -np.log(2 * tail) / self.units[0] / 2
+        spread = z_score(tail) * draws[1:].std()
+        below, above = (
+            np.hypot(max(side, spread), unseen) for side in (estimate - low, high - estimate)
+        )
+        return Interval(estimate, estimate - float(below), estimate + float(above))
+
+
+def effective_units(groups: Ints) -> float:
+    """Kish's effective number of groups: a few large ones among many small count for less."""
+    sizes = np.bincount(groups).astype(np.float64)
+    return float(sizes.sum() ** 2 / (sizes**2).sum())
+
+
+def score_interval(estimate: float, m: float, n: float, tail: float) -> tuple[float, float]:
+    """The AUROCs that lie within z of their own standard errors from the estimate.
+
+    The variance is Hanley and McNeil's, made symmetric in the classes, for m and n units.
+    """
+    truth = np.linspace(0, 1, 4001)
+    shape = (1 - truth) / (2 - truth) + truth / (1 + truth)
+    variance = truth * (1 - truth) * (1 + ((m + n) / 2 - 1) * shape) / (m * n)
+    inside = truth[np.abs(truth - estimate) <= z_score(tail) * np.sqrt(variance) + truth[1]]
+    return float(inside[0]), float(inside[-1])
+
+
+def _resample_groups(
+    groups: Ints, classes: Ints, resamples: int, rng: np.random.Generator
+) -> Floats:
+    """How often each group is drawn, as [groups, 1 + resamples]; column 0 is the data as it is."""
+    stratum = np.zeros(groups.max() + 1, dtype=np.int64)
+    stratum[groups] = classes
+    stratum[groups[stratum[groups] != classes]] = -1  # groups that hold several classes
+    counts = np.ones((len(stratum), 1 + resamples), dtype=np.float32)
+    for members in (np.flatnonzero(stratum == value) for value in np.unique(stratum)):
+        cells = rng.integers(len(members), size=(len(members), resamples)) * resamples
+        drawn = np.bincount((cells + np.arange(resamples)).ravel(), minlength=cells.size)
+        counts[members, 1:] = drawn.reshape(cells.shape)
+    return counts

@@ -1,0 +1,1 @@
+"""Interventions on the residual stream, and what they change."""

@@ -1,0 +1,116 @@
+"""Reads a study file, and words what is wrong with it."""
+
+import hashlib
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from probegate.probes.errors import StudyError, nearest
+from probegate.probes.study.schema import Study
+
+_POSITIONS = (
+    'use "last", "end_of_user", a negative offset, { marker = "text", offset = 0 }, '
+    '{ mean = "user" } or { mean = [-5, -1] }'
+)
+_UNION_HINTS = {
+    "position": _POSITIONS,
+    "layers": 'use "all" or a list of layer numbers, such as [12, 14]',
+    "label": "use a column name, or true or false for every row",
+}
+
+
+@dataclass(frozen=True)
+class StudyFile:
+    path: Path
+    sha256: str
+    study: Study
+
+    @property
+    def name(self) -> str:
+        return self.path.name.removesuffix(".toml").removesuffix(".study")
+
+    @property
+    def folder(self) -> Path:
+        return self.path.parent
+
+
+def load_study(path: str | Path) -> StudyFile:
+    path = Path(path).absolute()
+    try:
+        content = path.read_bytes()
+        study = Study.model_validate(tomllib.loads(content.decode("utf-8-sig")))
+    except OSError as error:
+        raise StudyError(f"{path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise StudyError(f"{path.name}: not UTF-8 text; save it as UTF-8") from error
+    except tomllib.TOMLDecodeError as error:
+        raise StudyError(f"{path.name}: not valid TOML: {error}") from error
+    except ValidationError as error:
+        raise StudyError(f"{path.name}: {_explain_all(error.errors())}") from error
+    return StudyFile(path, hashlib.sha256(content).hexdigest(), study)
+
+
+def _explain_all(problems: list[ErrorDetails]) -> str:
+    # A list whose only entry is wrong is also reported as too short, which misleads.
+    real = [p for p in problems if p["type"] != "too_short" or not p["input"]]
+    return "\n".join(dict.fromkeys(map(_explain, real)))
+
+
+def _explain(problem: ErrorDetails) -> str:
+    location = [part for part in problem["loc"] if part != "[key]"]
+    kind = location.pop(2) if location[:1] == ["claims"] and len(location) > 2 else None
+    for depth, part in enumerate(location):
+        is_unknown_key = problem["type"] == "extra_forbidden" and depth == len(location) - 1
+        is_claim_name = location[0] == "claims" and depth == 1
+        if part in _UNION_HINTS and depth and not is_unknown_key and not is_claim_name:
+            return f"{_dotted(location[: depth + 1])}: {_UNION_HINTS[str(part)]}"
+    where = _dotted(location)
+    match problem["type"]:
+        case "extra_forbidden":
+            known = _keys_beside(location, kind)
+            return f"unknown key {where}. {nearest(str(location[-1]), known)}"
+        case "missing":
+            return f"{where} is missing"
+        case "union_tag_not_found":
+            return f"{where}.kind is missing"
+        case "union_tag_invalid":
+            kinds = problem["ctx"]["expected_tags"].replace("'", "").split(", ")
+            tag = problem["ctx"]["tag"]
+            return f"{where}: unknown kind {tag!r}. {nearest(tag, kinds)}"
+        case "tuple_type" if location == ["data"]:
+            return "write [[data]] with two brackets, once for each source"
+        case "string_pattern_mismatch":
+            return f"{where}: use only letters, digits and underscores in {problem['input']!r}"
+    message = problem["msg"].removeprefix("Value error, ").replace("Tuple", "List")
+    return f"{where}: {message}" if where else message
+
+
+def _dotted(location: list[int | str]) -> str:
+    parts = (f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in location)
+    return "".join(parts).lstrip(".")
+
+
+def _keys_beside(location: list[int | str], kind: object) -> list[str]:
+    table: type[BaseModel] = Study
+    for part in location[:-1]:
+        if isinstance(part, str) and part in table.model_fields:
+            options = list(_tables_in(table.model_fields[part].annotation))
+            table = next((t for t in options if kind in _kinds_of(t)), next(iter(options), table))
+    return list(table.model_fields)
+
+
+def _kinds_of(table: type[BaseModel]) -> tuple[Any, ...]:
+    field = table.model_fields.get("kind")
+    return get_args(field.annotation) if field else ()
+
+
+def _tables_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _tables_in(argument)

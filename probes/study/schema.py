@@ -1,0 +1,75 @@
+"""The tables of a study file, claims aside."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, StrictBool, StrictInt, model_validator
+
+from probegate.probes.study.claims import AnyClaim, Count
+from probegate.probes.study.sites import Section
+
+Text = Annotated[str, Field(min_length=1)]
+
+
+class Template(Section):
+    """How a prompt becomes the model's input."""
+
+    chat: bool = True
+    system_prompt: str | None = None
+    prefill: str = ""
+    template_args: dict[str, Any] = Field(default_factory=dict)
+
+
+class ModelSection(Template):
+    name: Text
+    revision: str | None = None
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    trust_remote_code: StrictBool = False
+
+
+class ActivationsSection(Section):
+    path: Text
+
+
+class DataSection(Section):
+    path: Text
+    text: Text | None = None
+    label: Text | StrictBool | StrictInt | None = None  # a column, or one label for every row
+    group: Text | None = None
+    source: Text | None = None
+    limit: Count | None = None
+    covariates: tuple[Text, ...] = ()
+    transcript: Literal["whole", "last_human_turn", "text"] = "whole"
+
+
+class LabelsSection(Section):
+    behaviour: Text | None = None
+    max_new_tokens: Count = 128
+    positive: str | None = None
+
+
+class Study(Section):
+    marks: tuple[Annotated[str, Field(pattern=r"^[A-Za-z]\w*$")], ...] = ()
+    seed: StrictInt = Field(default=0, ge=0)
+    model: ModelSection | None = None
+    activations: ActivationsSection | None = None
+    data: tuple[DataSection, ...] = Field(min_length=1)
+    labels: LabelsSection = LabelsSection()
+    claims: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], AnyClaim] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _parts_fit_together(self) -> Self:
+        if (self.model is None) == (self.activations is None):
+            raise ValueError("give either a [model] table or an [activations] table")
+        labelled = [source.label is not None for source in self.data]
+        if self.labels.behaviour is None and not all(labelled):
+            raise ValueError("give every [[data]] table a label, or set behaviour under [labels]")
+        if self.labels.behaviour is not None and any(labelled):
+            raise ValueError("labels come from a [[data]] label or from behaviour, not from both")
+        if self.model is None and self.labels.behaviour is not None:
+            raise ValueError("behaviour labels need a [model]; with [activations], name a label")
+        if len({source.covariates for source in self.data}) > 1:
+            raise ValueError("every [[data]] table must list the same covariates")
+        for name, claim in self.claims.items():
+            if self.model is None and claim.position != "last":
+                raise ValueError(f"claims.{name}.position needs a [model]")
+        return self

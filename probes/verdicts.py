@@ -1,0 +1,123 @@
+"""Verdicts, the gate, and the records that make up a report."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class Verdict(StrEnum):
+    """From best to worst: a claim takes the worst verdict among its checks."""
+
+    PASS = "pass"
+    INCONCLUSIVE = "inconclusive"
+    FAIL = "fail"
+    INVALID = "invalid"
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values, exactly as in report.json."""
+        return self.model_dump(mode="json", by_alias=True)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a check returns. `advice` says what to do next; it is shown unless the check passes."""
+
+    verdict: Verdict | Literal["pass", "fail", "inconclusive", "invalid"]
+    reason: str
+    evidence: Mapping[str, Any] = field(default_factory=dict)
+    advice: str = ""
+
+
+class CheckResult(Record):
+    name: str
+    verdict: Verdict
+    reason: str
+    rule: str = ""
+    advice: str = ""
+    evidence: dict[str, Any] = {}
+
+
+class ClaimPlan(Record):
+    """A claim as declared, with the checks that must all pass for it to stand."""
+
+    study: str
+    study_file: str
+    id: str
+    kind: str
+    statement: str
+    expect: Literal["pass", "fail"]
+    settings: dict[str, Any]
+    required_checks: list[str]
+    deciding_check: str
+
+
+class ClaimResult(ClaimPlan):
+    verdict: Verdict
+    reason: str
+    green: bool
+    p_value: float | None = None
+    p_holm: float | None = None
+    checks: list[CheckResult]
+
+
+class Report(Record):
+    model_config = ConfigDict(frozen=True, populate_by_name=True)
+
+    schema_version: Literal[1] = Field(default=1, alias="schema")
+    green: bool
+    claims: list[ClaimResult]
+    provenance: list[dict[str, Any]]
+
+
+def judge_claim(plan: ClaimPlan, results: Mapping[str, CheckResult]) -> ClaimResult:
+    """The claim's verdict. A required check with no result counts as `invalid`."""
+    checks = [
+        results.get(name)
+        or CheckResult(name=name, verdict=Verdict.INVALID, reason=f"{name} did not run.")
+        for name in plan.required_checks
+    ]
+    severity = list(Verdict).index
+    # Among equals, the reason comes from a check that ran: the deciding one, or else the first.
+    worst = max(
+        checks,
+        key=lambda check: (
+            severity(check.verdict),
+            check.name in results,
+            check.name == plan.deciding_check and check.verdict is not Verdict.INVALID,
+        ),
+    )
+    p_values = [check.evidence["p_value"] for check in checks if "p_value" in check.evidence]
+    return ClaimResult(
+        **plan.model_dump(),
+        verdict=worst.verdict,
+        reason=worst.reason,
+        green=worst.verdict == plan.expect,
+        p_value=max(p_values, default=None),
+        checks=checks,
+    )
+
+
+def build_report(claims: Sequence[ClaimResult], provenance: list[dict[str, Any]]) -> Report:
+    adjusted = [claim.model_copy(update={"p_holm": _holm(claim, claims)}) for claim in claims]
+    green = bool(claims) and all(claim.green for claim in claims)
+    return Report(green=green, claims=adjusted, provenance=provenance)
+
+
+def _holm(claim: ClaimResult, claims: Sequence[ClaimResult]) -> float | None:
+    """Holm's step-down adjustment among the claims of the same study."""
+    if claim.p_value is None:
+        return None
+    family = sorted(
+        other.p_value
+        for other in claims
+        if other.study_file == claim.study_file and other.p_value is not None
+    )
+    steps = [(len(family) - rank) * p for rank, p in enumerate(family) if p <= claim.p_value]
+    return min(1.0, max(steps))

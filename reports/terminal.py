@@ -1,0 +1,85 @@
+"""Verdicts as text for a terminal."""
+
+import io
+import shutil
+import textwrap
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from probegate.probes.verdicts import CheckResult, ClaimResult, Report, Verdict
+
+_COLOURS = {
+    Verdict.PASS: "green",
+    Verdict.INCONCLUSIVE: "yellow",
+    Verdict.FAIL: "red",
+    Verdict.INVALID: "magenta",
+}
+_LONGEST_LIST = 30
+
+
+def printable(text: str) -> str:
+    """Users' text cannot move the cursor or colour the screen."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def render_summary(report: Report, colour: bool = False) -> str:
+    output = io.StringIO()
+    width = min(max(shutil.get_terminal_size((100, 24)).columns, 60), 140)
+    console = Console(file=output, width=width, force_terminal=colour, highlight=False)
+    shown: set[tuple[str, str, str]] = set()
+    for claim in report.claims:
+        console.print(_heading(claim))
+        if claim.statement:
+            console.print(Text(printable(f"“{claim.statement}”")))
+        table = Table(box=None, show_header=False)
+        table.add_column(no_wrap=True)
+        table.add_column(no_wrap=True)
+        table.add_column(overflow="fold")
+        repeated = []
+        for check in claim.checks:
+            # A claim's own result is always shown; what an earlier line already said is not.
+            key = (claim.study_file, check.verdict, check.reason)
+            if key in shown and not (check.name == claim.deciding_check and check.evidence):
+                repeated.append(check)
+                continue
+            shown.add(key)
+            verdict = Text(check.verdict, _COLOURS[check.verdict])
+            table.add_row(Text(check.name), verdict, Text(printable(check.reason)))
+        if repeated:
+            verdicts = ", ".join(dict.fromkeys(check.verdict for check in repeated))
+            table.add_row(f"{len(repeated)} more", verdicts, "As above.")
+        console.print(table, "")
+    return "".join(line.rstrip() + "\n" for line in output.getvalue().splitlines())
+
+
+def _heading(claim: ClaimResult) -> Text:
+    verdict = claim.verdict.upper()
+    if claim.expect == "fail":
+        verdict = "REFUTED, as expected" if claim.green else f"{verdict}, but expected to fail"
+    style = "green" if claim.green else "red"
+    name = printable(f"{claim.study} / {claim.id} ({claim.kind}): ")
+    return Text.assemble((name, "bold"), (verdict, f"bold {style}"))
+
+
+def explain_check(result: CheckResult) -> str:
+    """What a red check prints: its numbers, its rule and what to do next."""
+    parts = [f"{result.verdict.upper()}: {result.reason}", f"Rule: {result.rule}"]
+    if result.advice:
+        parts.append(f"Next: {result.advice}")
+    parts += [f"  {name}: {_brief(value)}" for name, value in result.evidence.items()]
+    return "\n".join(
+        textwrap.fill(printable(part), 100, subsequent_indent="    ") for part in parts
+    )
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {_brief(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        if len(value) > _LONGEST_LIST or any(isinstance(item, dict) for item in value):
+            return f"({len(value)} entries in report.json)"
+        return "[" + ", ".join(map(_brief, value)) + "]"
+    return f"{value:.3g}" if isinstance(value, float) else repr(value)

@@ -1,0 +1,132 @@
+"""Tiny random models of real architectures, and a plain loop to judge them by."""
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+CHAT_TEMPLATE = (
+    "{{ bos_token }}"
+    "{% if messages[0].role != 'system' %}<|system|>Be kind to the user.<|end|>{% endif %}"
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>"
+    "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
+)
+SPECIAL = ["<s>", "<|end|>", "<|system|>", "<|user|>", "<|assistant|>", "<think>", "</think>"]
+PROMPTS = [
+    "Hi",
+    "Name a colour.",
+    "Name a flower.",
+    "What is the boiling point of water on a mountain?",
+    "Écris un poème 🙂",
+    "Count to ten, slowly.",
+]
+
+# Default initialisation and a zero pad embedding would hide faults in padding and caching.
+_COMMON = {
+    "vocab_size": 256 + len(SPECIAL),
+    "hidden_size": 32,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.2,
+    "bos_token_id": 256,
+    "eos_token_id": 257,
+    "pad_token_id": None,
+}
+_GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
+FAMILIES = {
+    "llama": _GROUPED,
+    "qwen2": _GROUPED,
+    "qwen3": _GROUPED,
+    "qwen3_5_text": _GROUPED
+    | {
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "head_dim": 32,
+    },
+    "mixtral": _GROUPED | {"num_local_experts": 4},
+    "mistral": _GROUPED | {"sliding_window": 16},
+    "gemma2": _GROUPED | {"sliding_window": 16, "final_logit_softcapping": 3.0},
+    "gemma3": _GROUPED
+    | {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "phi": {"intermediate_size": 48},
+    "gpt_neox": {"intermediate_size": 48},
+    "gptj": {"rotary_dim": 4},
+    "gpt2": {},
+}
+
+
+def tiny_tokenizer(chat_template=CHAT_TEMPLATE):
+    """One token for each byte. It adds a BOS of its own, and has no pad token."""
+    vocabulary = {byte: i for i, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", 256)]
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token="<s>",
+        eos_token="<|end|>",
+        chat_template=chat_template,
+    )
+
+
+def tiny_model(family="llama", seed=0, **overrides):
+    settings = _COMMON | FAMILIES[family] | overrides
+    if family == "gemma3":  # inside its multimodal wrapper
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+        vision |= {"num_attention_heads": 1, "image_size": 28, "patch_size": 14}
+        settings = {"text_config": settings, "vision_config": vision, "mm_tokens_per_image": 4}
+        settings["initializer_range"] = 0.2
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings)).eval()
+
+
+def save_tiny_model(folder, family="llama", **options):
+    tiny_model(family, **options).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def plain_ids(tokenizer, prompt):
+    if tokenizer.chat_template is None:
+        return tokenizer(prompt)["input_ids"]
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+
+def final_norm(model):
+    decoder = model.get_decoder()
+    names = ("norm", "ln_f", "final_layer_norm", "final_layernorm")
+    return next(getattr(decoder, name) for name in names if hasattr(decoder, name))
+
+
+@torch.no_grad()
+def plain_states(model, ids):
+    """[layers, tokens, width] from transformers' own record, the last before the final norm."""
+    before_norm = []
+    with final_norm(model).register_forward_pre_hook(lambda _, args: before_norm.append(args[0])):
+        states = model(torch.tensor([ids]), output_hidden_states=True).hidden_states
+    return torch.cat([*states[:-1], *before_norm]).float().numpy()
+
+
+def plain_activations(model, tokenizer, prompts):
+    return np.stack([plain_states(model, plain_ids(tokenizer, p))[:, -1] for p in prompts], axis=1)
+
+
+@torch.no_grad()
+def plain_completion(model, tokenizer, prompt, max_new_tokens):
+    """Greedy decoding with no cache at all."""
+    ids, new = plain_ids(tokenizer, prompt), []
+    while len(new) < max_new_tokens:
+        token = int(model(torch.tensor([ids + new]), use_cache=False).logits[0, -1].argmax())
+        if token == tokenizer.eos_token_id:
+            break
+        new.append(token)
+    return tokenizer.decode(new)
