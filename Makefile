@@ -11,7 +11,7 @@ test: $(READY)
 	$(BIN)/pytest tests -n 2 -m "not calibration"
 
 bench: $(READY)
-	$(BIN)/pytest benchmarks -n0
+	$(BIN)/pytest benchmarks -n0 -s
 
 # mypy and import-linter cannot follow the folder mapping, so they read the installed layout.
 lint: $(READY)

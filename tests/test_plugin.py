@@ -61,7 +61,7 @@ def test_a_green_study_gives_the_same_report_as_the_api(workers, study, run, pyt
 
 def test_a_red_check_prints_numbers_rule_and_advice_without_a_traceback(pytester, run):
     array_study(pytester.path, *planted_arrays(shifts=(1.0,)))
-    result = run()
+    result = run("--disable-warnings")
     assert result.ret == 1
     result.stdout.fnmatch_lines(
         ["INCONCLUSIVE: AUROC 0.* straddles 0.7.", "Rule: The 95%*", "Next: *"]

@@ -38,7 +38,7 @@ class Sample:
     def class_of_row(self) -> Ints:
         if self.is_continuous:
             cuts = np.quantile(self.targets[0], np.linspace(0, 1, _CONTINUOUS_STRATA + 1)[1:-1])
-            return np.searchsorted(cuts, self.targets[0])
+            return np.asarray(np.searchsorted(cuts, self.targets[0]))
         return np.asarray(Targets(self.targets, self.classes).by_row(), np.int64)
 
     def class_counts(self) -> dict[str, int]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from probegate.probes.hardware import batched_linear
+from probegate.probes.kernels import batched_linear
 
 # Keeps the smoother positive definite in float32. It moves a logit by less than 1e-3.
 _JITTER = 1e-5

@@ -19,7 +19,7 @@ from probegate.probes.hardware import choose_device, fitting_device
 _CURVATURE = 0.04  # of p(1 - p); between a separable fit's and an uninformed fit's 0.25
 _TOLERANCE = 0.005  # on the largest remaining change in any training logit
 _MAX_STEPS = 100
-_MIN_CURVATURE_RATIO = 0.01  # flatter than this, float32 no longer resolves the penalty
+_MAX_STRETCH = 100  # on a loss this much flatter than assumed, float32 cannot find the optimum
 _TINY = 1e-30
 
 
@@ -50,25 +50,26 @@ def _descend(
     """Improves duals and logits in place. Returns which [problems, fits] are to be trusted."""
     h, n_rows = ridge.curvature, ridge.design.n_present.float()
     # The weaker the penalty, the further a small error in training carries to new rows.
-    tolerance = _TOLERANCE / (h / _CURVATURE).clamp(min=1)
+    tolerance = _TOLERANCE / (h / _CURVATURE).clamp(min=1) ** 1.5
     logit_step, dual_step = torch.zeros_like(logits), torch.zeros_like(logits)
     previous: tuple[Tensor, Tensor] | None = None
     unsettled = torch.ones_like(logits[..., :1], dtype=torch.bool)
+    stretch = torch.ones_like(logits[..., :1])  # how far true steps exceed the preconditioner's
     for _ in range(steps):
         errors, curvatures = _loss_derivatives(logits, labels, costs)
         gradient = errors.add_(duals)
         smoothed = ridge.smooth(gradient)
         size = _dot(gradient, smoothed)
         curvature = (curvatures.sum(dim=2, keepdim=True) / n_rows).clamp_(min=_TINY)
-        remaining = smoothed.abs().amax(dim=2, keepdim=True) * (h / curvature).clamp_(min=1)
+        stretch = stretch.maximum(h / curvature)
+        remaining = smoothed.abs().amax(dim=2, keepdim=True) * stretch
         unsettled &= ~(remaining < tolerance)
         if not unsettled.any():
             break
         momentum = torch.zeros_like(size)
         if previous is not None:  # Polak-Ribière, restarted when negative
-            momentum = ((size - _dot(gradient, previous[0])) / previous[1]).clamp_(
-                min=0
-            ) * unsettled
+            momentum = (size - _dot(gradient, previous[0])) / previous[1]
+            momentum = momentum.clamp_(min=0) * unsettled
         previous = smoothed, size.clamp(min=_TINY)
         logit_step.mul_(momentum).sub_(smoothed)
         dual_step.mul_(momentum).sub_(gradient).addcmul_(h, smoothed)
@@ -83,9 +84,10 @@ def _descend(
         slope = _dot(errors.add_(duals), logit_step) + length * penalty_bend
         correction = slope / (penalty_bend + _dot(curvatures, squared)) / length
         length *= (1 - correction.nan_to_num_()).clamp_(0.1, 3) * unsettled
+        stretch = stretch.maximum(length)
         logits.addcmul_(length, logit_step)
         duals.addcmul_(length, dual_step)
-    return (~unsettled & (curvature > _MIN_CURVATURE_RATIO * h))[..., 0]
+    return (~unsettled & (stretch < _MAX_STRETCH))[..., 0]
 
 
 def _loss_derivatives(logits: Tensor, labels: Tensor, costs: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from probegate.probes.errors import BrokenMeasurement
 from probegate.probes.fitting.linear import LinearFit
-from probegate.probes.hardware import batched_linear
+from probegate.probes.kernels import batched_linear
 
-_TOLERANCE = 0.01  # on the optimality conditions, in units of the penalty
+_TOLERANCE = 3e-4  # on the optimality conditions, in units of the penalty
 _MAX_STEPS = 20_000
 
 

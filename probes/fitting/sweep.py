@@ -73,7 +73,7 @@ class Probing:
             view, setting = np.unravel_index(merit.round(9).argmax(), merit.shape)
             rows = self.split.folds == fold
             scores[:, rows] = outer[view, setting][:, rows]
-            chosen_views.append(views[view])
+            chosen_views.append(views[int(view)])
             settings.append(int(setting))
         return Selection(scores, chosen_views, settings)
 

@@ -12,7 +12,7 @@ _MAX_PADDING = 0.1
 # What one more forward pass costs, in tokens: less padding than this is not worth a new batch.
 _PASS_OVERHEAD_TOKENS = {"cpu": 48, "cuda": 2048}
 _CPU_BATCH_TOKENS = 1536  # larger batches fall out of cache and run slower
-_CPU_CACHE_BYTES = 1 << 30
+_CPU_CACHE_BYTES = 1_800_000_000
 
 
 def shared_prefix(prompts: Sequence[Encoded]) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from probegate.probes.hardware import FastLinear
+from probegate.probes.kernels import FastKernels
 from probegate.probes.models import kv_cache
 from probegate.probes.models.anatomy import Anatomy
 
@@ -38,7 +38,7 @@ class Batch:
             "use_cache": True,
             self.anatomy.cache_keyword: self.cache,
         }
-        with torch.inference_mode(), FastLinear():
+        with torch.inference_mode(), FastKernels():
             if logits:
                 result: Tensor = self.anatomy.model(**inputs, logits_to_keep=logits).logits
                 return result[:, -logits:]

@@ -16,7 +16,7 @@ class _Branch(DynamicLayer):
     """
 
     def __init__(self, parent: DynamicLayer, rows: Tensor, room: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._rows: Tensor | None = rows
         self._room = room
         self._length = parent.get_seq_length()
@@ -61,7 +61,7 @@ def empty_cache(config: Any) -> DynamicCache:
     return DynamicCache(config=config)
 
 
-def allows_gaps(cache: DynamicCache, length: int) -> bool:
+def allows_gaps(cache: Any, length: int) -> bool:
     """Whether masked padding may lie between real tokens.
 
     A recurrent layer would run over the gap, and a sliding window would count it.
@@ -73,7 +73,7 @@ def allows_gaps(cache: DynamicCache, length: int) -> bool:
     )
 
 
-def branch(cache: DynamicCache, rows: Tensor, room: int) -> DynamicCache:
+def branch(cache: Any, rows: Tensor, room: int) -> Any:
     """A cache of the given rows (repeats allowed), which leaves the original as it is.
 
     `room` is how many tokens to reserve after the next forward pass; 0 if no other follows.

@@ -50,7 +50,7 @@ class ModelFiles:
         if self.commit is not None:
             _download(self.name, self.commit, _WEIGHTS)
         with self._explained("weights"):
-            model, report = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 self.folder,
                 dtype=getattr(torch, dtype),
                 device_map=device,
@@ -58,6 +58,7 @@ class ModelFiles:
                 trust_remote_code=self.trust_remote_code,
                 output_loading_info=True,
             )
+        model, report = loaded
         if missing := sorted(report["missing_keys"]):
             # transformers would fill them with random numbers and carry on.
             raise StudyError(

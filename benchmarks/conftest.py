@@ -1,0 +1,34 @@
+"""Each benchmark times probegate beside its baseline, and the run ends with their ratios."""
+
+import time
+
+import pytest
+
+_RATIOS = pytest.StashKey[list]()
+
+
+@pytest.fixture
+def versus(benchmark, request):
+    """Times both, after a warm-up of ours. A baseline run on 1/`scale` of the work is scaled up."""
+
+    def compare(ours, baseline, target, scale=1, rounds=2):
+        result = benchmark.pedantic(ours, rounds=rounds, warmup_rounds=1)
+        if benchmark.disabled:
+            pytest.skip("pytest-benchmark is off; under xdist, pass -n0")
+        start = time.perf_counter()
+        expected = baseline()
+        theirs, mine = (time.perf_counter() - start) * scale, benchmark.stats.stats.mean
+        benchmark.extra_info |= {"baseline_seconds": theirs, "ratio": theirs / mine}
+        request.config.stash.setdefault(_RATIOS, []).append(
+            (request.node.name, mine, theirs, target)
+        )
+        return result, expected
+
+    return compare
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    for name, mine, theirs, target in config.stash.get(_RATIOS, []):
+        terminalreporter.write_line(
+            f"{name}: {mine:.2f} s against {theirs:.2f} s = {theirs / mine:.1f}x (target {target}x)"
+        )
