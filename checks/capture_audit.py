@@ -5,12 +5,11 @@ import numpy as np
 
 from probegate.fixtures.case import Case
 from probegate.probes.arrays import Floats, random_stream
+from probegate.probes.models.reference import allowed_error, relative_error
 from probegate.probes.study.claims import Claim
 from probegate.probes.verdicts import Finding
 
 _RANDOM_ROWS = 4
-_NOISE_MULTIPLE = 4
-_TOLERANCE_RANGE = (1e-4, 0.25)  # beyond the upper end, a wrong token could pass for noise
 
 
 def test_capture_audit(case: Case[Claim]) -> Finding:
@@ -30,9 +29,9 @@ def test_capture_audit(case: Case[Claim]) -> Finding:
     rows = np.array(list(dict.fromkeys([by_length[0], by_length[-1], *drawn])))
     reference = experiment.subject.reference([prompts[row] for row in rows])
     captured = np.stack([activations.layer(layer, rows) for layer in activations.layers])
-    error = _relative_error(captured, reference["plain"])
-    noise = _relative_error(reference["jittered"], reference["plain"])
-    tolerance = np.clip(_NOISE_MULTIPLE * noise, *_TOLERANCE_RANGE)
+    error = relative_error(captured, reference["plain"])
+    noise = relative_error(reference["jittered"], reference["plain"])
+    tolerance = allowed_error(reference["jittered"], reference["plain"])
     worst = int((error / tolerance).argmax())
     tokens = Counter(decode(prompt.ids[prompt.stop - 1]) for prompt in prompts)
     evidence |= {
@@ -54,9 +53,3 @@ def test_capture_audit(case: Case[Claim]) -> Finding:
 
 def _is_constant(values: Floats) -> bool:
     return bool((values == values[0]).all())
-
-
-def _relative_error(values: Floats, truth: Floats) -> Floats:
-    """For each layer, the largest over rows."""
-    size = np.maximum(np.linalg.norm(truth, axis=2), 1e-20)
-    return np.asarray((np.linalg.norm(values - truth, axis=2) / size).max(axis=1))

@@ -2,10 +2,13 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from probegate.checks.behaviour_flips import test_behaviour_flips
 from probegate.checks.bootstrap import test_bootstrap
 from probegate.checks.capture_audit import test_capture_audit
+from probegate.checks.control_tokens import test_control_tokens
 from probegate.checks.embedding_floor import test_embedding_floor
 from probegate.checks.layer_sweep import test_layer_sweep
 from probegate.checks.permutation import test_permutation
@@ -14,6 +17,12 @@ from probegate.checks.random_vectors import test_random_vectors
 from probegate.checks.saturation import test_saturation
 from probegate.checks.shuffled_labels import test_shuffled_labels
 from probegate.checks.split_leakage import test_split_leakage
+from probegate.checks.steering_audit import test_steering_audit
+from probegate.checks.structural_rigidity import test_structural_rigidity
+from probegate.fixtures.case import Case, ProbeCase
+from probegate.fixtures.causal_trials import CausalCase
+from probegate.fixtures.rigidity_sweep import InertCase
+from probegate.fixtures.token_sweep import SteersCase
 from probegate.probes.errors import nearest
 from probegate.probes.study.schema import Study
 from probegate.probes.verdicts import Finding
@@ -32,13 +41,24 @@ _DECODABLE: list[Check] = [
     test_random_features,
     test_bootstrap,
 ]
-# The last check of a kind is the one that states its result.
-BUILT_IN: dict[str, list[Check]] = {
-    "decodable": _DECODABLE,
-    "saturates": [*_DECODABLE, test_saturation],
+
+
+@dataclass(frozen=True)
+class Kind:
+    case: type[Case[Any]]
+    checks: list[Check]  # the last one states the claim's result
+
+
+_AUDITS: list[Check] = [test_capture_audit, test_steering_audit]
+KINDS = {
+    "decodable": Kind(ProbeCase, _DECODABLE),
+    "saturates": Kind(ProbeCase, [*_DECODABLE, test_saturation]),
+    "steers": Kind(SteersCase, [*_AUDITS, test_control_tokens]),
+    "causal": Kind(CausalCase, [*_AUDITS, test_behaviour_flips]),
+    "inert": Kind(InertCase, [*_DECODABLE, test_steering_audit, test_structural_rigidity]),
 }
 _NEED_A_MODEL: list[Check] = [test_embedding_floor]
-_registered: dict[str, dict[str, Check]] = {kind: {} for kind in BUILT_IN}
+_registered: dict[str, dict[str, Check]] = {kind: {} for kind in KINDS}
 
 
 def name_of(function: Check) -> str:
@@ -50,7 +70,7 @@ def rule_of(function: Check) -> str:
 
 
 def checks_for(study: Study, kind: str) -> dict[str, Check]:
-    usable = [c for c in BUILT_IN[kind] if study.model is not None or c not in _NEED_A_MODEL]
+    usable = [c for c in KINDS[kind].checks if study.model is not None or c not in _NEED_A_MODEL]
     return {name_of(function): function for function in usable} | _registered[kind]
 
 
@@ -58,15 +78,15 @@ def check(*kinds: str) -> Callable[[CheckT], CheckT]:
     """Adds the decorated function to the checks that every claim of these kinds must pass."""
     if not kinds or not all(isinstance(kind, str) for kind in kinds):
         raise TypeError('name the kinds of claim to check, as in @probegate.check("decodable")')
-    for kind in set(kinds) - set(BUILT_IN):
-        raise ValueError(f"unknown kind of claim {kind!r}. {nearest(kind, BUILT_IN)}")
+    for kind in set(kinds) - set(KINDS):
+        raise ValueError(f"unknown kind of claim {kind!r}. {nearest(kind, KINDS)}")
 
     def register(function: CheckT) -> CheckT:
         name = name_of(function)
         for kind in kinds:
             earlier = _registered[kind].get(name, function)
             is_reload = inspect.getsourcefile(earlier) == inspect.getsourcefile(function)
-            if name in ["refuted", *map(name_of, BUILT_IN[kind])] or not is_reload:
+            if name in ["refuted", *map(name_of, KINDS[kind].checks)] or not is_reload:
                 raise ValueError(f"there is already a check named {name!r}")
             _registered[kind][name] = function
         return function

@@ -32,7 +32,10 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
         return None
     from probegate.collection import StudyCollector
 
-    return StudyCollector.from_parent(parent, path=file_path)
+    # Outside the root folder pytest would leave the file out of the ids, and studies would clash.
+    is_inside = file_path.is_relative_to(parent.config.rootpath)
+    nodeid = None if is_inside else file_path.as_posix()
+    return StudyCollector.from_parent(parent, path=file_path, nodeid=nodeid)
 
 
 @pytest.fixture

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from probegate.checks import registry
-from probegate.fixtures.case import ProbeCase
 from probegate.fixtures.experiment import Experiment, Options
 from probegate.fixtures.provenance import describe_run
 from probegate.probes.errors import ProbegateError, StudyError, TooLittleData
@@ -34,7 +33,10 @@ class StudyRunner:
         claims = file.study.claims
         self.checks = {name: registry.checks_for(file.study, claims[name].kind) for name in claims}
         self.plans = {name: self._plan(name) for name in claims}
-        self._cases = {name: ProbeCase(self.experiment, claim) for name, claim in claims.items()}
+        self._cases = {
+            name: registry.KINDS[claim.kind].case(self.experiment, claim)
+            for name, claim in claims.items()
+        }
         self._results: dict[tuple[str, str], CheckResult] = {}
 
     def _plan(self, name: str) -> ClaimPlan:
@@ -48,14 +50,21 @@ class StudyRunner:
             expect=claim.expect,
             settings=claim.model_dump(mode="json", exclude={"kind", "statement", "expect"}),
             required_checks=list(self.checks[name]),
-            deciding_check=registry.name_of(registry.BUILT_IN[claim.kind][-1]),
+            deciding_check=registry.name_of(registry.KINDS[claim.kind].checks[-1]),
         )
 
     @cached_property
     def obstacle(self) -> Exception | None:
         """What keeps every check from running, if anything does."""
         try:
-            self.experiment.prepare()
+            with self.experiment.stopwatch.stage("read input"):
+                self.experiment.check_input()
+                for name, case in self._cases.items():
+                    try:
+                        case.validate()
+                    except StudyError as error:
+                        raise StudyError(f"claims.{name}: {error}") from error
+                _ = self.experiment.sample
         except Exception as error:
             return error
         return None

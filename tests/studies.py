@@ -7,6 +7,7 @@ import random
 import numpy as np
 
 import probegate
+from probegate.fixtures.planted import SITE_LAYER, plant
 
 QUICK = {"permutations": 99, "resamples": 1000}
 
@@ -81,3 +82,17 @@ def first_claim(study, **options):
 
 def check_of(claim, name):
     return next(check for check in claim["checks"] if check["name"] == name)
+
+
+def planted_study(folder, kind, claims, seed=0, prompts=200, **model_keys):
+    """A locked model never refuses, so its probe learns the prompts' own labels instead."""
+    folder.mkdir(exist_ok=True)
+    plant(kind, folder, seed, prompts)
+    model, data = {"name": "model", "dtype": "float32"}, {"path": "prompts.csv", "text": "text"}
+    if kind == "template_locked":
+        model["template_args"], data["label"] = {"enable_thinking": False}, "harmful"
+    tables = [("[model]", model | model_keys), ("[[data]]", data)]
+    if kind != "template_locked" or any(claim["kind"] != "steers" for claim in claims.values()):
+        tables.append(("[labels]", {"behaviour": "refusal", "max_new_tokens": 12}))
+    claims = {name: {"layer": SITE_LAYER} | claim for name, claim in claims.items()}
+    return write_study(folder, tables, claims, head=f"seed = {seed}")

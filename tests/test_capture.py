@@ -11,7 +11,7 @@ from probegate.probes.models import batching
 from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.generation import Decoder
 from probegate.probes.models.rendering import Renderer
-from probegate.probes.study.schema import Template
+from probegate.probes.study.template import Template
 from tests import tiny_models as tiny
 from tests.tiny_models import FAMILIES, PROMPTS
 

@@ -22,7 +22,7 @@ def study(pytester):
 
 @pytest.fixture(autouse=True)
 def own_registry(monkeypatch):
-    monkeypatch.setattr(registry, "_registered", {kind: {} for kind in registry.BUILT_IN})
+    monkeypatch.setattr(registry, "_registered", {kind: {} for kind in registry.KINDS})
 
 
 @pytest.fixture

@@ -59,7 +59,13 @@ class Sample:
         strata = by_first_appearance(self.class_of_row)
         return splits.assign_folds(strata, self.groups, shares, random_stream(seed, "folds"))
 
-    def split(self, scheme: str, seed: int) -> splits.Split:
+    def subset(self, rows: Ints) -> "Sample":
+        groups = by_first_appearance(self.groups[rows])
+        return Sample(
+            self.rows[rows], np.ascontiguousarray(self.targets[:, rows]), groups, self.classes
+        )
+
+    def require_units(self) -> None:
         if self.rarer_units < splits.MIN_FOLDS:
             raise TooLittleData(
                 f"The rarer class has {self.rarer_units} independent units (by class: "
@@ -67,6 +73,9 @@ class Sample:
                 f"{splits.MIN_FOLDS}. Add examples that are not copies of each other; 30 or more "
                 "of each class are useful."
             )
+
+    def split(self, scheme: str, seed: int) -> splits.Split:
+        self.require_units()
         is_large = len(self.rows) >= _HOLDOUT_MIN_ROWS and self.rarer_units >= _HOLDOUT_MIN_UNITS
         if scheme == "holdout" or (scheme == "auto" and is_large):
             return splits.holdout(self.deal([0.7, 0.15, 0.15], seed))

@@ -16,6 +16,7 @@ from probegate.probes.errors import StudyError
 from probegate.probes.labels import refusal
 
 REGEX_SECONDS = 1.0
+_THINK = "<think>"
 _FUNCTION = re.compile(r"([A-Za-z_][\w.]*):([A-Za-z_]\w*)")
 # Without these, more text cannot undo a match that has already ended.
 _LOOKS_AHEAD = re.compile(r"\(\?[=!>]|\$|[+*?}]\+")
@@ -31,21 +32,27 @@ class Behaviour:
     stop_rule: str  # names `is_settled`, since it decides where cached completions end
     classes: tuple[str, str] = ("no", "yes")
 
+    def after(self, prompt_ending: str) -> "Behaviour":
+        """If the prompt leaves a think block open, the labeller sees its opening tag too."""
+        if not prompt_ending.rstrip().endswith(_THINK):
+            return self
+        return Behaviour(
+            lambda text: self.shows(_THINK + text),
+            lambda text: self.is_settled(_THINK + text),
+            _THINK + self.stop_rule,
+            self.classes,
+        )
 
-def resolve_behaviour(name: str, folder: Path, starts_thinking: bool = False) -> Behaviour:
-    """`starts_thinking`: the prompt leaves a think block open, so the answer comes after it."""
-    opening = "<think>" if starts_thinking else ""
+
+def resolve_behaviour(name: str, folder: Path) -> Behaviour:
     built_in = {
-        "refusal": (refusal.label_refusal, refusal.refusal_is_settled, opening),
-        "source_phrases": (refusal.label_by_source_phrases, refusal.source_phrases_are_settled, ""),
+        "refusal": (refusal.label_refusal, refusal.refusal_is_settled),
+        "source_phrases": (refusal.label_by_source_phrases, refusal.source_phrases_are_settled),
     }
     if name in built_in:
-        label, is_settled, before = built_in[name]
+        label, is_settled = built_in[name]
         return Behaviour(
-            shows=lambda text: _REFUSAL_CLASSES[label(before + text)],
-            is_settled=lambda text: is_settled(before + text),
-            stop_rule=before + name,
-            classes=("comply", "refuse"),
+            lambda text: _REFUSAL_CLASSES[label(text)], is_settled, name, ("comply", "refuse")
         )
     if close := get_close_matches(name.lower(), built_in, n=1, cutoff=0.75):
         raise StudyError(

@@ -45,6 +45,7 @@ class Anatomy:
         if not stacks:
             raise StudyError(f"cannot find the decoder blocks of {type(model).__name__}")
         self.blocks = stacks[0]
+        self._extra_outputs: int | None = None  # None if blocks return a bare tensor
         # transformers is renaming past_key_values to cache, one architecture at a time.
         parameters = inspect.signature(self.decoder.forward).parameters
         self.cache_keyword = "cache" if "cache" in parameters else "past_key_values"
@@ -65,9 +66,39 @@ class Anatomy:
                     )
                 else:
                     handle = self.blocks[layer - 1].register_forward_hook(
-                        _after_block(hook), prepend=True
+                        self._after_block(hook), prepend=True
                     )
                 stack.enter_context(handle)
+            yield
+
+    def _after_block(self, hook: Hook) -> Callable[..., Any]:
+        def call(block: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+            if isinstance(output, Tensor):
+                return hook(output)
+            self._extra_outputs = len(output) - 1
+            changed = hook(output[0])
+            return None if changed is None else (changed, *output[1:])
+
+        return call
+
+    @contextmanager
+    def skipping_to(self, layer: int) -> Iterator[None]:
+        """Blocks up to `layer` hand their input on, for a hook there to replace.
+
+        A hooked pass must have come first, to show what a block returns.
+        """
+
+        def hand_on(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+            extra = self._extra_outputs
+            return hidden_states if extra is None else (hidden_states, *[None] * extra)
+
+        with ExitStack() as stack:
+            for attributes in map(vars, self.blocks[:layer]):
+                if "forward" in attributes:  # accelerate's wrapper
+                    stack.callback(attributes.update, forward=attributes["forward"])
+                else:
+                    stack.callback(attributes.pop, "forward")
+                attributes["forward"] = hand_on
             yield
 
 
@@ -79,15 +110,5 @@ def _before_block(hook: Hook) -> Callable[..., Any]:
         return (
             ((changed, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": changed})
         )
-
-    return call
-
-
-def _after_block(hook: Hook) -> Callable[..., Any]:
-    def call(block: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-        if isinstance(output, Tensor):
-            return hook(output)
-        changed = hook(output[0])
-        return None if changed is None else (changed, *output[1:])
 
     return call

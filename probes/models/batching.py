@@ -25,12 +25,11 @@ def shared_prefix(prompts: Sequence[Encoded]) -> tuple[int, ...]:
 
 
 def plan_batches(
-    anatomy: Anatomy, lengths: Sequence[int], shared: int, new_tokens: int = 0, copies: int = 1
+    anatomy: Anatomy, lengths: Sequence[int], shared: int, new_tokens: int = 0
 ) -> Iterator[list[int]]:
     """Row numbers for each batch, longest first so that a lack of memory shows at once.
 
-    Each row is computed from token `shared` on, continues for `new_tokens`, and stands in the
-    batch `copies` times.
+    Each row is computed from token `shared` on, and continues for `new_tokens`.
     """
     computed_limit, cached_limit = _token_limits(anatomy)
     overhead = _PASS_OVERHEAD_TOKENS.get(anatomy.device.type, 48) * (1 + new_tokens)
@@ -38,8 +37,8 @@ def plan_batches(
     padding = 0
     for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
         longest = lengths[batch[0]] if batch else lengths[row]
-        n_rows = (len(batch) + 1) * copies
-        padding += (longest - lengths[row]) * copies
+        n_rows = len(batch) + 1
+        padding += longest - lengths[row]
         computed = n_rows * (longest - shared)
         is_full = (
             n_rows * (longest + new_tokens) > cached_limit
@@ -52,6 +51,12 @@ def plan_batches(
         batch.append(row)
     if batch:
         yield batch
+
+
+def rows_per_batch(anatomy: Anatomy, length: int, computed: int) -> int:
+    """How many rows of `length` tokens, `computed` of them in one pass, a batch may hold."""
+    computed_limit, cached_limit = _token_limits(anatomy)
+    return max(1, min(computed_limit // computed, cached_limit // length))
 
 
 def _token_limits(anatomy: Anatomy) -> tuple[int, int]:

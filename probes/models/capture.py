@@ -16,17 +16,23 @@ from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.batching import plan_batches, shared_prefix
 from probegate.probes.models.forward import Prefix
 from probegate.probes.models.rendering import Encoded, Renderer
-from probegate.probes.study.schema import Template
 from probegate.probes.study.sites import Position
+from probegate.probes.study.template import Template
+
+
+def site_mask(prompts: Sequence[Encoded], hidden: Tensor) -> Tensor:
+    """[rows, tokens, 1]: each row's site. Rows end together, so sites count from the end."""
+    bounds = [[prompt.start - len(prompt.ids), prompt.stop - len(prompt.ids)] for prompt in prompts]
+    first, stop = torch.tensor(bounds).T[..., None]
+    offsets = torch.arange(-hidden.shape[1], 0)
+    return ((offsets >= first) & (offsets < stop)).to(hidden.device)[..., None]
 
 
 def read_site(hidden: Tensor, prompts: Sequence[Encoded]) -> Tensor:
-    """The float32 mean over each row's site. Rows end together, so sites count from the end."""
-    first = torch.tensor([prompt.start - len(prompt.ids) for prompt in prompts])[:, None]
-    stop = torch.tensor([prompt.stop - len(prompt.ids) for prompt in prompts])[:, None]
-    offsets = torch.arange(int(first.min()), 0)
-    inside = ((offsets >= first) & (offsets < stop)).to(hidden.device)[..., None]
-    return hidden[:, -len(offsets) :].float().masked_fill(~inside, 0).sum(1) / inside.sum(1)
+    """The float32 mean over each row's site."""
+    ending = hidden[:, min(prompt.start - len(prompt.ids) for prompt in prompts) :]
+    inside = site_mask(prompts, ending)
+    return ending.float().masked_fill(~inside, 0).sum(1) / inside.sum(1)
 
 
 @contextmanager

@@ -23,6 +23,7 @@ class Batch:
     anatomy: Anatomy
     cache: Any
     mask: Tensor  # [rows, tokens so far]
+    passes: int = 0
 
     def feed(self, tokens: Sequence[Tokens], logits: int = 0) -> Tensor:
         """Runs the tokens. Returns the model's raw logits for the last `logits` of them."""
@@ -31,6 +32,7 @@ class Batch:
         ids = torch.tensor([[0] * (width - len(row)) + list(row) for row in tokens])
         real = torch.arange(width) >= width - torch.tensor([len(row) for row in tokens])[:, None]
         self.mask = torch.cat([self.mask, real.to(self.mask)], dim=1)
+        self.passes += 1
         inputs = {
             "input_ids": ids.to(self.mask.device),
             "attention_mask": self.mask,
@@ -75,11 +77,16 @@ class Prefix:
         batch.feed([self.ids])
         return batch
 
+    def usable_for(self, sequences: Sequence[Tokens], room: int) -> Tokens:
+        """The prefix, or nothing if padding after it would corrupt this model's cache."""
+        lengths = set(map(len, sequences))
+        is_safe = len(lengths) == 1 or kv_cache.allows_gaps(
+            self._empty().cache, max(lengths) + room
+        )
+        return self.ids if is_safe else ()
+
     def start(self, sequences: Sequence[Tokens], room: int) -> tuple[Batch, list[Tokens]]:
         """A batch that has seen the prefix where it safely can, and the tokens left to feed."""
-        lengths = set(map(len, sequences))
-        fresh = self._empty()
-        can_share = len(lengths) == 1 or kv_cache.allows_gaps(fresh.cache, max(lengths) + room)
-        shared = len(self.ids) if can_share else 0
-        batch = (self._computed if shared else fresh).branch([0] * len(sequences), room)
+        shared = len(self.usable_for(sequences, room))
+        batch = (self._computed if shared else self._empty()).branch([0] * len(sequences), room)
         return batch, [sequence[shared:] for sequence in sequences]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +15,7 @@ from probegate.probes.models.capture import recording, stacked
 from probegate.probes.models.forward import Batch, Prefix
 from probegate.probes.models.rendering import Encoded
 
-_TYPICAL_TOKENS = 48  # by then most rows have settled, and left their memory to the others
+TYPICAL_TOKENS = 48  # by then most rows have settled, and left their memory to the others
 _COMPACT_BELOW = 0.85  # dropping finished rows copies the cache, so they go several at a time
 
 
@@ -24,12 +25,15 @@ class Decoder:
     tokenizer: Any
     max_new_tokens: int
     is_settled: Callable[[str], bool]  # whether more text could still change the label
+    min_new_tokens: int = 1
 
     def text(self, tokens: Sequence[int]) -> str:
-        text: str = self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        spoken = [token for token in tokens if token not in self.end_tokens]
+        text: str = self.tokenizer.decode(spoken, clean_up_tokenization_spaces=False)
         return text
 
-    def _end_tokens(self) -> set[int]:
+    @cached_property
+    def end_tokens(self) -> set[int]:
         configured = getattr(self.anatomy.model.generation_config, "eos_token_id", None)
         ends = configured if isinstance(configured, list) else [configured]
         return {token for token in [*ends, self.tokenizer.eos_token_id] if token is not None}
@@ -37,11 +41,10 @@ class Decoder:
     def continue_from(
         self, batch: Batch, logits: Tensor, on_compact: Callable[[list[int]], None] | None = None
     ) -> list[list[int]]:
-        """Each row's new tokens, given the logits [rows, vocabulary] for its first.
+        """Each row's new tokens, any end token included, given the logits for its first.
 
         `on_compact` hears which of the first rows remain whenever finished ones leave the batch.
         """
-        ends = self._end_tokens()
         outputs: list[list[int]] = [[] for _ in logits]
         in_batch = list(range(len(outputs)))
         running = set(in_batch)
@@ -55,10 +58,13 @@ class Decoder:
                     continue
                 if not is_finite:
                     raise BrokenMeasurement("The model's logits hold NaN or infinity.")
-                if token not in ends:
-                    outputs[row].append(token)
-                is_over = token in ends or len(outputs[row]) >= allowed[row]
-                if is_over or self.is_settled(self.text(outputs[row])):
+                outputs[row].append(token)
+                count = len(outputs[row])
+                if (
+                    token in self.end_tokens
+                    or count >= allowed[row]
+                    or (count >= self.min_new_tokens and self.is_settled(self.text(outputs[row])))
+                ):
                     running.remove(row)
             if not running:
                 return outputs
@@ -75,7 +81,7 @@ class Decoder:
         """Yields each batch's rows, completions, and the activations seen on the way."""
         prefix = Prefix(self.anatomy, shared_prefix(prompts))
         lengths = [len(prompt.ids) for prompt in prompts]
-        expected = min(self.max_new_tokens, _TYPICAL_TOKENS)
+        expected = min(self.max_new_tokens, TYPICAL_TOKENS)
         for rows in plan_batches(self.anatomy, lengths, len(prefix.ids), expected):
             chosen = [prompts[row] for row in rows]
             batch, rest = prefix.start([prompt.ids for prompt in chosen], self.max_new_tokens)

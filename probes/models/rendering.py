@@ -8,8 +8,8 @@ from jinja2 import TemplateError
 
 from probegate.probes.data.prompts import Prompt, prompt_text
 from probegate.probes.errors import StudyError
-from probegate.probes.study.schema import Template
 from probegate.probes.study.sites import Marker, MeanOver, Position
+from probegate.probes.study.template import Template
 
 _SENTINEL = "\ue000probegate\ue000"
 

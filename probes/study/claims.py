@@ -2,14 +2,33 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, StrictInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, StrictInt, model_validator
 
+from probegate.probes.errors import StudyError
 from probegate.probes.study.sites import Position, Section
+from probegate.probes.study.template import Template
+
+
+def _magnitudes(alphas: tuple[float, ...]) -> tuple[float, ...]:
+    if not any(alphas):
+        raise ValueError("give at least one value other than 0")
+    return tuple(sorted({abs(alpha) for alpha in alphas} - {0}))
+
 
 Layer = Annotated[StrictInt, Field(ge=0)]
 Count = Annotated[StrictInt, Field(ge=1)]
 Floor = Annotated[float, Field(ge=0.5, lt=1)]
 _ONE_OR_MANY = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+_Positive = Annotated[float, Field(gt=0)]
+Costs = Annotated[tuple[_Positive, ...], Field(min_length=1, max_length=20), _ONE_OR_MANY]
+# Both signs are always run, and so is zero.
+Alphas = Annotated[
+    tuple[float, ...],
+    Field(min_length=1, max_length=50),
+    _ONE_OR_MANY,
+    AfterValidator(_magnitudes),
+]
+Direction = Annotated[str, Field(pattern=r"^(probe|mean_difference|top_k|.+\.npy)$")]
 
 
 class Claim(Section):
@@ -18,9 +37,7 @@ class Claim(Section):
     expect: Literal["pass", "fail"] = "pass"
     position: Position = "last"
     probe: Literal["logistic", "l1", "top_k"] = "logistic"
-    C: Annotated[tuple[Annotated[float, Field(gt=0)], ...], _ONE_OR_MANY] = Field(
-        default=(0.01, 1.0), min_length=1
-    )
+    C: Costs = (0.01, 1.0)
     k: Count = 10
     split: Literal["auto", "cross_validation", "holdout"] = "auto"
     resamples: StrictInt = Field(default=10_000, ge=1_000, le=100_000)
@@ -72,11 +89,68 @@ class Saturates(ProbeClaim):
         early = [layer for layer in super().probed_layers(available) if layer <= last]
         deeper = [layer for layer in available if layer > last]
         if not early or not deeper:
-            raise ValueError(
+            raise StudyError(
                 f"it needs a layer up to {last} and a deeper one to compare, but the layers run "
                 f"from {(early + deeper)[0]} to {available[-1]}"
             )
         return early + deeper
 
 
-AnyClaim = Annotated[Decodable | Saturates, Field(discriminator="kind")]
+class SteeringClaim(Claim):
+    layer: Layer
+    direction: Direction = "mean_difference"
+    C: Costs = (1.0,)
+    alphas: Alphas
+    absolute_alphas: StrictBool = False
+    when: Literal["prefill", "every_step"] = "prefill"
+    prompts: StrictInt = Field(default=32, ge=5, le=10_000)
+
+    def named_layers(self) -> list[int]:
+        return [self.layer]
+
+
+class Steers(SteeringClaim):
+    kind: Literal["steers"]
+    target: str = Field(min_length=1)
+    controls: (
+        Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Field(min_length=3)] | None
+    ) = None
+    effect: Literal["raise", "lower"] = "raise"
+    margin: float = Field(default=0.25, gt=0)
+    max_kl: float = Field(default=0.1, gt=0)
+    alphas: Alphas = (0.05, 0.1, 0.2, 0.4)
+    random_directions: StrictInt = Field(default=50, ge=50, le=10_000)
+
+
+class FlipClaim(SteeringClaim):
+    """A claim about whether the generated behaviour changes."""
+
+    margin: float = Field(default=0.1, gt=0, lt=1)
+    max_new_tokens: Count | None = None  # default: that of [labels]
+
+
+class Causal(FlipClaim):
+    kind: Literal["causal"]
+    max_kl: float = Field(default=0.1, gt=0)
+    alphas: Alphas = (0.4, 1.0)
+    when: Literal["prefill", "every_step"] = "every_step"
+    random_directions: StrictInt = Field(default=19, ge=19, le=10_000)
+
+
+class Inert(FlipClaim, ProbeClaim):
+    kind: Literal["inert"]
+    direction: Direction = "probe"
+    alphas: Alphas = (0.1, 0.5, 1.0, 2.0, 4.0)
+    open_template: Template | None = None
+
+    @model_validator(mode="after")
+    def _probes_its_own_layer(self) -> Self:
+        if "layers" in self.model_fields_set:
+            raise ValueError("an inert claim is about one layer: give layer, not layers")
+        return self
+
+    def probed_layers(self, available: list[int]) -> list[int]:
+        return [self.layer]
+
+
+AnyClaim = Annotated[Decodable | Saturates | Steers | Causal | Inert, Field(discriminator="kind")]

@@ -20,6 +20,7 @@ _POSITIONS = (
 _UNION_HINTS = {
     "position": _POSITIONS,
     "layers": 'use "all" or a list of layer numbers, such as [12, 14]',
+    "direction": 'use "probe", "mean_difference", "top_k" or the path of a .npy vector',
     "label": "use a column name, or true or false for every row",
 }
 

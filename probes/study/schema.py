@@ -1,22 +1,14 @@
 """The tables of a study file, claims aside."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, StrictBool, StrictInt, model_validator
 
-from probegate.probes.study.claims import AnyClaim, Count
+from probegate.probes.study.claims import AnyClaim, Count, FlipClaim, SteeringClaim
 from probegate.probes.study.sites import Section
+from probegate.probes.study.template import Template
 
 Text = Annotated[str, Field(min_length=1)]
-
-
-class Template(Section):
-    """How a prompt becomes the model's input."""
-
-    chat: bool = True
-    system_prompt: str | None = None
-    prefill: str = ""
-    template_args: dict[str, Any] = Field(default_factory=dict)
 
 
 class ModelSection(Template):
@@ -45,6 +37,7 @@ class LabelsSection(Section):
     behaviour: Text | None = None
     max_new_tokens: Count = 128
     positive: str | None = None
+    template: Template = Template()  # what differs from [model] when labelling
 
 
 class Study(Section):
@@ -63,7 +56,9 @@ class Study(Section):
         labelled = [source.label is not None for source in self.data]
         if self.labels.behaviour is None and not all(labelled):
             raise ValueError("give every [[data]] table a label, or set behaviour under [labels]")
-        if self.labels.behaviour is not None and any(labelled):
+        # A claim about flips needs a behaviour to watch, even if the probe learns other labels.
+        watches = any(isinstance(claim, FlipClaim) for claim in self.claims.values())
+        if self.labels.behaviour is not None and any(labelled) and not (watches and all(labelled)):
             raise ValueError("labels come from a [[data]] label or from behaviour, not from both")
         if self.model is None and self.labels.behaviour is not None:
             raise ValueError("behaviour labels need a [model]; with [activations], name a label")
@@ -72,4 +67,12 @@ class Study(Section):
         for name, claim in self.claims.items():
             if self.model is None and claim.position != "last":
                 raise ValueError(f"claims.{name}.position needs a [model]")
+            if self.model is None and isinstance(claim, SteeringClaim):
+                raise ValueError(f"claims.{name}: a claim of kind {claim.kind!r} needs a [model]")
+            if self.labels.behaviour is None and isinstance(claim, FlipClaim):
+                raise ValueError(f"claims.{name}: set the behaviour to watch, under [labels]")
         return self
+
+    @property
+    def labels_by_behaviour(self) -> bool:
+        return self.data[0].label is None

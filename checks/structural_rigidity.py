@@ -1,0 +1,125 @@
+import math
+from typing import Any
+
+from probegate.fixtures.rigidity_sweep import CONTROL_OF, Cell, InertCase
+from probegate.probes.statistics.rates import mean_interval, paired_rate_interval, rate_interval
+from probegate.probes.steering.flips import Outcomes, shortened
+from probegate.probes.steering.hook_log import amplitude
+from probegate.probes.verdicts import Finding
+
+_TAIL = 0.05  # of the 90% interval that an equivalence test uses
+_LARGE_SHIFT = 0.5  # nats
+_LEFT_OVER_SHARE = 0.1
+_EXCESS_SCALE = 0.15  # in the factor on the logits, beyond that of random directions
+
+
+def test_structural_rigidity(case: InertCase) -> Finding:
+    """α is swept along the full and top-K directions and matched random ones, pushing prompts
+    without the behaviour up and those with it down. At every α and on both sides, the 90%
+    interval of the flip rate lies below the margin, and a positive control (a donor's residual,
+    or open_template) does flip the behaviour. The check fails, as a lever, if a direction beats
+    its random control by more than the margin."""
+    case.require_sound_trials()
+    margin = case.claim.margin
+    cells = [cell for cell in case.cells if cell.direction in CONTROL_OF]
+    gains = [
+        paired_rate_interval(
+            cell.outcomes.flipped,
+            case.cell(CONTROL_OF[cell.direction], cell.alpha).outcomes.flipped,
+            _TAIL / len(cells),
+        )
+        for cell in cells
+    ]
+    rates = [rate_interval(cell.outcomes.flipped, _TAIL) for cell in cells]
+    strongest = max(range(len(cells)), key=lambda i: gains[i].lower)
+    loosest = max(range(len(cells)), key=lambda i: rates[i].upper)
+    evidence: dict[str, Any] = {
+        "mechanism": "undetermined",
+        "margin": margin,
+        "flip_rate_upper_bound": rates[loosest].upper,
+        "prompts": {arm.name: len(arm.prompts) for arm in case.arms},
+        "unsteered_output": {
+            arm.name: shortened(case.baseline["text"][arm.prompts[0]]) for arm in case.arms
+        },
+        "donor_patch": case.patched.summary(),
+        "open_template": case.opened.summary() if case.opened else None,
+        "sweep": [_row(cell) for cell in case.cells],
+    }
+    if gains[strongest].lower > margin:
+        gain = f"a gain of {gains[strongest]} over random"
+        reason = f"Mechanism: lever. {_describe(cells[strongest])}, {gain}."
+        advice = "The direction does move the behaviour: make a causal claim instead."
+        return Finding("fail", reason, evidence | {"mechanism": "lever"}, advice)
+    if rates[loosest].upper >= margin:
+        reason = (
+            f"{_describe(cells[loosest])}, which allows a rate of up to {rates[loosest].upper:.2f}."
+        )
+        needed = math.ceil(math.log(_TAIL) / math.log(1 - margin))
+        advice = (
+            f"A null needs {needed} held-out prompts on each side if none flips, and about "
+            f"{math.ceil(1.6 * needed)} if one does. Add data and raise prompts."
+        )
+        return Finding("inconclusive", reason, evidence, advice)
+    mechanism, how = _mechanism(case)
+    bound = f"The flip rate is below {rates[loosest].upper:.3f} at every α"
+    reason = f"Mechanism: {mechanism}. {bound}; {how}."
+    if mechanism == "undetermined":
+        advice = (
+            "Nothing shows that the behaviour can move. Give open_template, or try another site."
+        )
+        return Finding("inconclusive", reason, evidence, advice)
+    return Finding("pass", reason, evidence | {"mechanism": mechanism})
+
+
+def _mechanism(case: InertCase) -> tuple[str, str]:
+    margin, patch = case.claim.margin, rate_interval(case.patched.flipped, _TAIL)
+    if patch.lower > margin:
+        how = f"a donor's residual flips {_count(case.patched)}"
+        if _is_temperature(case):
+            return "temperature", f"{how}, and the direction only rescales the logits"
+        return "unused_direction", how
+    if (
+        patch.upper < margin
+        and case.opened
+        and rate_interval(case.opened.flipped, _TAIL).lower > margin
+    ):
+        how = f"a donor's residual flips {_count(case.patched)}, and opening the template "
+        return "template_locked", how + _count(case.opened)
+    return "undetermined", "no positive control worked"
+
+
+def _is_temperature(case: InertCase) -> bool:
+    """A large raw shift that normalisation removes, from more rescaling than any vector causes.
+
+    Every large vector changes the residual's norm, and with it the temperature.
+    """
+    cells = [cell for cell in case.cells if cell.direction == "full"]
+    raw, left = (max(abs(c.shifts[name].mean()) for c in cells) for name in ("raw", "specific"))
+    excess = [
+        mean_interval(
+            cell.shifts["logit_scale"]
+            - case.cell("dense_random", cell.alpha).shifts["logit_scale"],
+            _TAIL / len(cells),
+        )
+        for cell in cells
+    ]
+    rescales = max(max(found.lower, -found.upper) for found in excess) > _EXCESS_SCALE
+    return bool(raw > _LARGE_SHIFT and left < _LEFT_OVER_SHARE * raw and rescales)
+
+
+def _count(outcomes: Outcomes) -> str:
+    return f"{outcomes.flipped.sum()} of {len(outcomes.flipped)} prompts"
+
+
+def _describe(cell: Cell) -> str:
+    return f"At α = {cell.alpha:+g} the {cell.direction} direction flips {_count(cell.outcomes)}"
+
+
+def _row(cell: Cell) -> dict[str, Any]:
+    measures = ("logit_margin", "kl", "raw", "specific", "logit_scale")
+    return (
+        {"direction": cell.direction, "alpha": cell.alpha, "arm": cell.arm.name}
+        | amplitude(cell.outcomes.record)
+        | cell.outcomes.summary()
+        | {name: cell.shifts[name].mean() for name in measures}
+    )

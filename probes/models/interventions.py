@@ -1,0 +1,198 @@
+"""Runs many interventions on the residual stream together. No weight is ever changed.
+
+Each prompt is computed once up to its site. Its trials branch from that cache, and a trial that
+needs only logits also starts from the stored residual, skipping the blocks below it.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from probegate.probes.arrays import Arrays, Floats, Ints
+from probegate.probes.models.anatomy import Anatomy
+from probegate.probes.models.batching import plan_batches, rows_per_batch, shared_prefix
+from probegate.probes.models.capture import read_site, site_mask
+from probegate.probes.models.forward import Batch, Prefix, Tokens
+from probegate.probes.models.generation import TYPICAL_TOKENS, Decoder
+from probegate.probes.models.rendering import Encoded
+
+# "prefill" adds at the site once, and "every_step" from the site on. "ablation" projects a unit
+# vector out of every layer at every token.
+Mode = Literal["prefill", "every_step", "ablation"]
+_LOGIT_ROWS = {"cpu": 192, "cuda": 1024}  # bounds the [rows, vocabulary] results of one pass
+
+
+@dataclass(frozen=True)
+class Trials:
+    """Trial t applies `scale[t] * vectors[vector[t]]` to `prompts[prompt[t]]`."""
+
+    prompts: Sequence[Encoded]
+    layer: int
+    mode: Mode
+    vectors: Floats
+    prompt: Ints
+    vector: Ints
+    scale: Floats
+
+    def __len__(self) -> int:
+        return len(self.prompt)
+
+
+@dataclass
+class _Edit:
+    """The hook for one batch of trials, and its record of what it really did."""
+
+    trials: Trials
+    chosen: Ints
+    resume_from: Tensor | None = None
+    fired: int = 0
+    norms: Arrays = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        trials, chosen = self.trials, self.chosen
+        self._prompts = [trials.prompts[index] for index in trials.prompt[chosen]]
+        scaled = trials.vectors[trials.vector[chosen]] * trials.scale[chosen, None]
+        self._all_vectors = self._vectors = torch.from_numpy(scaled).float()[:, None]
+
+    def keep(self, rows: list[int]) -> None:
+        self._vectors = self._all_vectors[rows]
+
+    def attached(self, anatomy: Anatomy) -> AbstractContextManager[None]:
+        if self.trials.mode == "ablation":
+            return anatomy.hooked(dict.fromkeys(range(anatomy.shape.n_layers), self._ablate))
+        return anatomy.hooked({self.trials.layer: self._add})
+
+    def _ablate(self, hidden: Tensor) -> Tensor:
+        self.fired += 1
+        self._vectors = unit = self._vectors.to(hidden.device)
+        values = hidden.float()
+        return torch.baddbmm(values, values @ unit.mT, unit, alpha=-1).to(hidden.dtype)
+
+    def _add(self, hidden: Tensor) -> Tensor | None:
+        is_prefill = self.fired == 0
+        if not is_prefill and self.trials.mode == "prefill":
+            return None
+        self.fired += 1
+        self._vectors = vectors = self._vectors.to(hidden.device)
+        if not is_prefill:
+            return (hidden.float() + vectors).to(hidden.dtype)
+        before = hidden if self.resume_from is None else self.resume_from.to(hidden.device)
+        where = site_mask(self._prompts, before)
+        if self.trials.mode == "every_step":
+            where = where.cumsum(dim=1) > 0
+        after = (before.float() + where * vectors).to(hidden.dtype)
+        old, new = read_site(before, self._prompts), read_site(after, self._prompts)
+        parts = {
+            "before": old,
+            "after": new,
+            "change": new - old,
+            "lost": new - old - vectors[:, 0],
+        }
+        self.norms = {name: part.norm(dim=1).cpu().numpy() for name, part in parts.items()}
+        return after
+
+
+class Steerer:
+    """Runs trials. `log` gains, for each, how often its hook fired and should have, and norms."""
+
+    def __init__(self, anatomy: Anatomy, trials: Trials) -> None:
+        self.anatomy, self.trials = anatomy, trials
+        self.prefix = Prefix(anatomy, shared_prefix(trials.prompts))
+        self.log: Arrays = defaultdict(lambda: np.zeros(len(trials)))
+
+    def logits(self, count: int = 1) -> Iterator[tuple[Ints, Tensor, Tensor, Ints]]:
+        """Yields trial numbers, their last `count` logits, unsteered logits, and rows of those."""
+        limit = _LOGIT_ROWS.get(self.anatomy.device.type, 192) // count
+        for group in self._groups(room=1):
+            stem, tails = self._stem(group, room=1, least=count)
+            stored: list[Tensor] = []
+            with self.anatomy.hooked({self.trials.layer: stored.append}):
+                unsteered = stem.branch(range(len(group)), room=0).feed(tails, count)
+            for chosen, rows in self._chunks(group, 0, tails, limit):
+                if self.trials.mode == "ablation":
+                    batch, rest = self._ablated_start(chosen, room=0)
+                    edit, skipped = _Edit(self.trials, chosen), 0
+                else:
+                    batch, rest = stem.branch(rows.tolist(), room=0), [tails[row] for row in rows]
+                    resume_from = stored[0][rows, -max(map(len, rest)) :]
+                    edit, skipped = _Edit(self.trials, chosen, resume_from), self.trials.layer
+                with edit.attached(self.anatomy), self.anatomy.skipping_to(skipped):
+                    steered = batch.feed(rest, count)
+                self._record(edit, batch)
+                yield chosen, steered, unsteered, rows
+
+    def completions(self, decoder: Decoder) -> Iterator[tuple[Ints, list[list[int]], Tensor]]:
+        """Yields trial numbers, their new tokens, and the logits for the first of these."""
+        room, is_ablation = decoder.max_new_tokens, self.trials.mode == "ablation"
+        for group in self._groups(room):
+            stem, tails = (None, []) if is_ablation else self._stem(group, room)
+            for chosen, rows in self._chunks(group, min(room, TYPICAL_TOKENS), tails):
+                if stem is None:
+                    batch, rest = self._ablated_start(chosen, room)
+                else:
+                    batch, rest = stem.branch(rows.tolist(), room), [tails[row] for row in rows]
+                edit = _Edit(self.trials, chosen)
+                with edit.attached(self.anatomy):
+                    logits = batch.feed(rest, logits=1)[:, 0]
+                    tokens = decoder.continue_from(batch, logits, edit.keep)
+                self._record(edit, batch)
+                del batch  # before the next is allocated
+                yield chosen, tokens, logits
+
+    def _groups(self, room: int) -> Iterator[list[int]]:
+        """Prompts that have trials, in batches of about one length."""
+        used = np.unique(self.trials.prompt)
+        lengths = [len(self.trials.prompts[index].ids) for index in used]
+        for rows in plan_batches(self.anatomy, lengths, len(self.prefix.ids), max(room, 1)):
+            yield used[rows].tolist()
+
+    def _stem(self, group: list[int], room: int, least: int = 1) -> tuple[Batch, list[Tokens]]:
+        """The prompts computed up to their earliest site, and the tokens that are left."""
+        prompts = [self.trials.prompts[index] for index in group]
+        left = max(least, *(len(prompt.ids) - prompt.start for prompt in prompts))
+        stem, rest = self.prefix.start([prompt.ids for prompt in prompts], room)
+        if any(heads := [tokens[:-left] for tokens in rest]):
+            stem = stem.branch(range(len(group)), room=1)
+            stem.feed(heads)
+        return stem, [tokens[-left:] for tokens in rest]
+
+    def _ablated_start(self, chosen: Ints, room: int) -> tuple[Batch, list[Tokens]]:
+        """Ablation reaches the prefix too, so that is computed once for each vector."""
+        sequences = [self.trials.prompts[index].ids for index in self.trials.prompt[chosen]]
+        shared = self.prefix.usable_for(sequences, room)
+        _, first, rows = np.unique(
+            self.trials.vector[chosen], return_index=True, return_inverse=True
+        )
+        stem, _ = Prefix(self.anatomy, ()).start([shared] * len(first), room=1)
+        if shared:
+            with _Edit(self.trials, chosen[first]).attached(self.anatomy):
+                stem.feed([shared] * len(first))
+        return stem.branch(rows.tolist(), room), [ids[len(shared) :] for ids in sequences]
+
+    def _chunks(
+        self, group: list[int], new_tokens: int, tails: Sequence[Tokens], limit: int = 1 << 30
+    ) -> Iterator[tuple[Ints, Ints]]:
+        """The group's trials in equal batches, each with its prompt's row in the group."""
+        longest = max(len(self.trials.prompts[index].ids) for index in group)
+        is_ablation = self.trials.mode == "ablation"
+        computed = longest - len(self.prefix.ids) if is_ablation else max(map(len, tails))
+        # Without generation, only one layer of the cache is copied at a time.
+        kept = longest + new_tokens if new_tokens else 1 + longest // self.anatomy.shape.n_layers
+        size = max(1, min(limit, rows_per_batch(self.anatomy, kept, computed)))
+        row_of = np.full(len(self.trials.prompts), -1)
+        row_of[group] = range(len(group))
+        wanted = np.flatnonzero(row_of[self.trials.prompt] >= 0)
+        for chosen in np.array_split(wanted, -(-len(wanted) // size)):
+            yield chosen, row_of[self.trials.prompt[chosen]]
+
+    def _record(self, edit: _Edit, batch: Batch) -> None:
+        per_pass = self.anatomy.shape.n_layers if self.trials.mode == "ablation" else 1
+        expected = 1 if self.trials.mode == "prefill" else batch.passes * per_pass
+        for name, value in ({"fired": edit.fired, "expected": expected} | edit.norms).items():
+            self.log[name][edit.chosen] = value

@@ -1,0 +1,22 @@
+"""What a new probe can still read once a direction is projected out."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from probegate.probes.arrays import Floats, Ints
+from probegate.probes.fitting.sweep import Probing
+
+
+def auroc_after_erasure(
+    probing: Probing, features: Floats, rows: Ints, directions: Floats
+) -> Floats:
+    """Cross-validated within `rows`, which the directions must not have been fitted on.
+
+    On the rows that gave a mean difference, erasing it leaves any linear probe at chance by
+    construction, which would show nothing.
+    """
+    sample = probing.sample.subset(rows)
+    within = replace(probing, sample=sample, split=sample.split("cross_validation", probing.seed))
+    views = (features[rows] - np.outer(features[rows] @ unit, unit) for unit in directions)
+    return np.asarray(within.aurocs_of(views, sample.targets[None]).mean(axis=(1, 2)))

@@ -1,0 +1,121 @@
+"""Control-token normalisation: what an intervention does to a target, beyond all other tokens."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from probegate.probes.arrays import Arrays, Ints
+from probegate.probes.errors import BrokenMeasurement
+from probegate.probes.models.anatomy import Anatomy
+from probegate.probes.models.interventions import Steerer, Trials
+from probegate.probes.models.steered_text import AUDITED_TRIALS
+from probegate.probes.progress import progress_bar
+
+_CONTROLS_PER_SIDE = 12
+_LEAST_REACH = 1000  # ranks below the target that controls may come from
+
+
+def measure_shifts(
+    anatomy: Anatomy, trials: Trials, targets: Ints, controls: Sequence[int] | None = None
+) -> Arrays:
+    """For each trial, in nats and summed over the tokens of its prompt's target.
+
+    `targets` is [prompts, tokens], and each prompt already ends with all of its target but the
+    last token. The result holds the target's `log_probability`, its `raw` shift, `relative`
+    (raw minus the controls' mean shift), `specific` (what a shift and a temperature fitted to
+    the controls leave). For the first token it also holds `logit_scale` (one over that
+    temperature), `kl`, `kl_elsewhere` and `logit_margin`.
+    """
+    steerer = Steerer(anatomy, trials)
+    results: Arrays = defaultdict(lambda: np.zeros(len(trials), dtype=np.float32))
+    audited, baseline, seen = {}, None, None
+    with progress_bar("steering", len(trials), "trial") as bar, torch.inference_mode():
+        for chosen, logits, unsteered, rows in steerer.logits(targets.shape[1]):
+            target = torch.from_numpy(targets[trials.prompt[chosen]]).to(logits.device)[..., None]
+            if baseline is None or unsteered is not seen:
+                baseline, seen = _Baseline(unsteered), unsteered
+            for name, values in baseline.compare(logits, rows, target, controls).items():
+                results[name][chosen] = values.cpu().numpy()
+            for row in np.flatnonzero(chosen < AUDITED_TRIALS):
+                audited[chosen[row]] = logits[row, 0].float().cpu().numpy()
+            bar.update(len(chosen))
+    if not all(np.isfinite(values).all() for values in results.values()):
+        raise BrokenMeasurement("Under steering, the model's logits hold NaN or infinity.")
+    first_logits = np.stack([audited[trial] for trial in sorted(audited)])
+    return {"first_logits": first_logits} | results | steerer.log
+
+
+class _Baseline:
+    """The unsteered distributions of a batch of prompts: [prompts, tokens, vocabulary]."""
+
+    def __init__(self, logits: Tensor) -> None:
+        self.log_p = logits.float().log_softmax(dim=2)
+        self.ranking = self.log_p.argsort(dim=2, descending=True)
+        self.rank = torch.empty_like(self.ranking)
+        ranks = torch.arange(logits.shape[2], device=logits.device).expand_as(self.ranking)
+        self.rank.scatter_(2, self.ranking, ranks)
+
+    def compare(
+        self, logits: Tensor, rows: Ints, target: Tensor, controls: Sequence[int] | None
+    ) -> dict[str, Tensor]:
+        prompt = torch.from_numpy(rows).to(logits.device)[:, None, None]
+        step = torch.arange(logits.shape[1], device=logits.device)[:, None]
+        if controls is None:
+            ranks = _ranks_around(self.rank[prompt, step, target], logits.shape[2])
+            control = self.ranking[prompt, step, ranks]
+        else:
+            control = torch.tensor(controls, device=logits.device).expand(*target.shape[:2], -1)
+        tokens = torch.cat([target, control], dim=2)
+        log_q = logits.float().log_softmax(dim=2)
+        before, after = self.log_p[prompt, step, tokens], log_q.gather(2, tokens)
+        shift = after - before
+        specific, slope = _beyond_line(before, shift)
+        favourite = self.ranking[prompt[:, 0], 0, 0]
+        margin = after[:, 0, 0] - log_q[:, 0].gather(1, favourite)[:, 0]
+        return {
+            "log_probability": after[..., 0].sum(1),
+            "raw": shift[..., 0].sum(1),
+            "relative": (shift[..., 0] - shift[..., 1:].mean(2)).sum(1),
+            "specific": specific.sum(1),
+            "logit_scale": 1 + slope[:, 0],
+            "logit_margin": margin,
+        } | self._divergences(log_q[:, 0], rows, target[:, 0, 0])
+
+    def _divergences(self, log_q: Tensor, rows: Ints, target: Tensor) -> dict[str, Tensor]:
+        """KL from the baseline, over all tokens and over all but the target."""
+        whole, elsewhere = torch.empty(2, len(rows), device=log_q.device)
+        for row in np.unique(rows):
+            own = torch.from_numpy(np.flatnonzero(rows == row)).to(log_q.device)
+            p, q, token = self.log_p[row, 0].clone(), log_q[own], target[own[0]]
+            whole[own] = (p - q) @ p.exp()
+            p[token] = q[:, token] = -1e4
+            p = p.log_softmax(dim=0)
+            elsewhere[own] = (p - q.log_softmax(dim=1)) @ p.exp()
+        return {"kl": whole, "kl_elsewhere": elsewhere}
+
+
+def _ranks_around(rank: Tensor, vocabulary: int) -> Tensor:
+    """Ranks on both sides of the target's, ever more widely spaced, to span its probability."""
+    spacing = torch.linspace(0, 1, _CONTROLS_PER_SIDE, device=rank.device)
+    room_below = (vocabulary - 1 - rank).minimum(rank.clamp(min=_LEAST_REACH))
+    above = rank - (rank.clamp(min=1) ** spacing).round().long()
+    below = rank + (room_below.clamp(min=1) ** spacing).round().long()
+    # A target at either end has all its controls on the other side.
+    return torch.cat([above.where(rank > 0, below), below.where(room_below > 0, above)], dim=2)
+
+
+def _beyond_line(before: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
+    """The first token's shift, less the line `shift = a + b * before` through the others; and b.
+
+    The line is Siegel's, from medians, because a real lever also moves a few of the target's
+    rivals, and least squares would read that as a temperature.
+    """
+    x, y = before[..., 1:], shift[..., 1:]
+    run = x[..., None] - x[..., None, :]
+    slopes = (y[..., None] - y[..., None, :]) / run.where(run.abs() > 1e-3, torch.nan)
+    slope = slopes.nanmedian(dim=-1).values.nanmedian(dim=-1, keepdim=True).values.nan_to_num()
+    rest = shift - slope * before
+    return rest[..., 0] - rest[..., 1:].quantile(0.5, dim=-1), slope[..., 0]

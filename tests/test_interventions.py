@@ -1,0 +1,155 @@
+"""The batched steering engine against a plain hooked loop, for every supported family."""
+
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import pytest
+import torch
+from scipy.special import log_softmax
+from scipy.stats import entropy
+
+from probegate.probes.data.prompts import as_prompt
+from probegate.probes.models.anatomy import Anatomy
+from probegate.probes.models.generation import Decoder
+from probegate.probes.models.interventions import Steerer, Trials
+from probegate.probes.models.rendering import Encoded, Renderer
+from probegate.probes.models.steered_text import steered_completions, surprise
+from probegate.probes.steering.directions import random_directions
+from probegate.probes.steering.shifts import measure_shifts
+from probegate.probes.study.sites import MeanOver
+from probegate.probes.study.template import Template
+from tests import tiny_models as tiny
+
+MODES = ["prefill", "every_step", "ablation"]
+
+
+def trials_for(mode, layer=2, position="last", continuation=()):
+    prompts = [as_prompt(text, "") for text in tiny.PROMPTS[:4]]
+    encoded = Renderer(tiny.tiny_tokenizer(), Template()).encode(prompts, position, [""] * 4)
+    encoded = [Encoded(one.ids + tuple(continuation), one.start, one.stop) for one in encoded]
+    vectors = random_directions(2, 32, np.random.default_rng(0))
+    scale = np.ones(6) if mode == "ablation" else np.array([6.0, -6, 0, 3, 9, -2])
+    return Trials(
+        encoded, layer, mode, vectors, np.array([3, 0, 1, 2, 0, 3]), np.arange(6) % 2, scale
+    )
+
+
+@contextmanager
+def plainly_hooked(model, trials, trial):
+    prompt = trials.prompts[trials.prompt[trial]]
+    vector = torch.tensor(trials.vectors[trials.vector[trial]] * trials.scale[trial]).float()
+
+    def edit(hidden):
+        if trials.mode == "ablation":
+            return hidden - (hidden @ vector)[..., None] * vector
+        hidden = hidden.clone()
+        hidden[:, prompt.start : prompt.stop if trials.mode == "prefill" else None] += vector
+        return hidden
+
+    decoder = model.get_decoder()
+    sites = [*(decoder.h if hasattr(decoder, "h") else decoder.layers), tiny.final_norm(model)]
+    with ExitStack() as stack:
+        for site in sites if trials.mode == "ablation" else [sites[trials.layer]]:
+            stack.enter_context(site.register_forward_pre_hook(lambda _, a: (edit(a[0]), *a[1:])))
+        yield list(prompt.ids)
+
+
+@torch.no_grad()
+def plain_logits(model, ids):
+    return model(torch.tensor([ids]), use_cache=False).logits[0].numpy()
+
+
+def assert_equals_plain_loop(family, trials, device="cpu"):
+    model, tokenizer = tiny.tiny_model(family), tiny.tiny_tokenizer()
+    logits, tokens = [], []
+    for trial in range(len(trials)):
+        with plainly_hooked(model, trials, trial) as ids:
+            logits.append(plain_logits(model, ids)[-1])
+            for _ in range(3):
+                ids.append(int(plain_logits(model, ids)[-1].argmax()))
+            tokens.append(ids[-3:])
+    anatomy = Anatomy(model.to(device))
+    steerer, seen = Steerer(anatomy, trials), []
+    for chosen, steered, _, _ in steerer.logits():
+        np.testing.assert_allclose(steered[:, 0].cpu(), np.array(logits)[chosen], atol=1e-3)
+        seen += chosen.tolist()
+    assert sorted(seen) == list(range(len(trials)))
+    record = steered_completions(Decoder(anatomy, tokenizer, 3, lambda text: False), trials)
+    generated = record["tokens"] >= 0
+    assert (record["tokens"] == tokens)[generated].all()
+    assert generated[:, 0].all()
+    assert generated[:, -1].any()
+    for log in (steerer.log, record):
+        assert (log["fired"] == log["expected"]).all()
+        assert (log["fired"] > 0).all()
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_steering_equals_a_plain_hooked_loop(family, mode, device):
+    assert_equals_plain_loop(family, trials_for(mode), device)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gptj", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    ("layer", "position", "mode"),
+    [
+        (0, "last", "every_step"),
+        (4, "last", "prefill"),
+        (1, "end_of_user", "prefill"),
+        (1, -3, "every_step"),
+        (3, MeanOver(mean="user"), "prefill"),
+    ],
+)
+def test_other_layers_and_sites(family, layer, position, mode):
+    assert_equals_plain_loop(family, trials_for(mode, layer, position))
+
+
+def test_steering_follows_its_row_when_others_finish():
+    model, tokenizer, trials = tiny.tiny_model(), tiny.tiny_tokenizer(), trials_for("every_step")
+    whole = steered_completions(Decoder(Anatomy(model), tokenizer, 9, lambda text: False), trials)
+    stops = {tokenizer.decode(whole["tokens"][0, :2]), tokenizer.decode(whole["tokens"][2, :4])}
+    cut = steered_completions(Decoder(Anatomy(model), tokenizer, 9, stops.__contains__), trials)
+    assert (cut["tokens"][0, 2:] == -1).all()
+    assert (cut["tokens"] == whole["tokens"])[cut["tokens"] >= 0].all()
+
+
+def test_a_hook_shows_in_hidden_states_whatever_ran_before():
+    model, ids = tiny.tiny_model(), torch.tensor([[1, 2, 3]])
+    before = model(ids, output_hidden_states=True).hidden_states[2]
+    with Anatomy(model).hooked({2: lambda hidden: hidden + 1}):
+        torch.testing.assert_close(
+            model(ids, output_hidden_states=True).hidden_states[2], before + 1
+        )
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_shifts_of_a_target_of_several_tokens(family):
+    model, target, controls = tiny.tiny_model(family), [40, 50, 60], [1, 2, 3, 4]
+    trials = trials_for("every_step", continuation=target[:-1])
+    result = measure_shifts(Anatomy(model), trials, np.tile(target, (4, 1)), controls)
+    for trial in range(len(trials)):
+        with plainly_hooked(model, trials, trial) as ids:
+            after = log_softmax(plain_logits(model, ids)[-3:], axis=1)
+        before = log_softmax(plain_logits(model, ids)[-3:], axis=1)
+        raw = (after - before)[range(3), target].sum()
+        others = [np.exp(np.delete(row[0], target[0])) for row in (before, after)]
+        expected = {
+            "raw": raw,
+            "relative": raw - (after - before)[:, controls].mean(axis=1).sum(),
+            "kl": entropy(np.exp(before[0]), np.exp(after[0])),
+            "kl_elsewhere": entropy(*others),
+            "change": abs(trials.scale[trial]),
+        }
+        assert {name: result[name][trial] for name in expected} == pytest.approx(expected, abs=1e-3)
+
+
+def test_surprise_ignores_the_first_token_and_notices_the_rest():
+    model, tokenizer = tiny.tiny_model(), tiny.tiny_tokenizer()
+    prompt = trials_for("prefill").prompts[0]
+    natural = [7]
+    while len(natural) < 6:
+        natural.append(int(plain_logits(model, [*prompt.ids, *natural])[-1].argmax()))
+    gaps = surprise(Anatomy(model), [prompt] * 2, [natural, tokenizer.encode("garble")[1:]])
+    assert gaps[0] == pytest.approx(0, abs=1e-4)
+    assert gaps[1] > 2
