@@ -6,7 +6,7 @@ from probegate.probes.verdicts import Finding
 def test_bootstrap(case: ProbeCase[ProbeClaim]) -> Finding:
     """The 95% interval of the held-out AUROC, from resampling whole groups, lies above min_auroc.
     The check fails if it lies below."""
-    floor, interval = case.claim.min_auroc, case.bootstrap.interval(case.best_draws)
+    floor, interval = case.floor, case.bootstrap.interval(case.best_draws)
     evidence = {
         "auroc": interval.estimate,
         "interval": interval.bounds,
@@ -19,4 +19,4 @@ def test_bootstrap(case: ProbeCase[ProbeClaim]) -> Finding:
     advice = 'Drop the claim, or record it as refuted with expect = "fail".'
     if verdict == "inconclusive":
         advice = case.advise_more_data(interval, floor)
-    return Finding(verdict, f"AUROC {interval} {relation} {floor:g}.", evidence, advice)
+    return Finding(verdict, f"{case.metric} {interval} {relation} {floor:g}.", evidence, advice)

@@ -15,20 +15,20 @@ _SIGNIFICANCE = 0.01
 def test_control_tokens(case: SteersCase) -> Finding:
     """In each prompt, a shift and a temperature are fitted to the control tokens. What is left of
     the target's shift, signed as α is, has a lower bound across prompts above the margin (in
-    nats), at some α whose KL over the other tokens is within max_kl. It also beats the best α of
-    norm-matched random directions at p ≤ 0.01. The check fails if every upper bound is below the
-    margin."""
+    nats), at some α whose KL over the other tokens is within max_kl. Its largest effect over α
+    beats that of norm-matched random directions at p ≤ 0.01. The check fails if every upper bound
+    is below the margin."""
     case.require_sound_trials()
     claim, table, alphas = case.claim, case.shift_table, case.signed_alphas
     signs = np.sign(alphas)[:, None] * (1 if claim.effect == "raise" else -1)
     effects = table["specific"] * signs
     intervals = [mean_interval(values, TAIL / len(alphas)) for values in effects[0]]
-    is_gentle = table["kl_elsewhere"].mean(axis=2) <= claim.max_kl
-    best = max(range(len(alphas)), key=lambda i: (is_gentle[0, i], intervals[i].lower))
+    is_gentle = table["kl_elsewhere"][0].mean(axis=1) <= claim.max_kl
+    best = max(range(len(alphas)), key=lambda i: (is_gentle[i], intervals[i].lower))
     # Both signs of α were run, so each random direction also gives the effects of its opposite.
-    means, gentle = effects[1:].mean(axis=2), is_gentle[1:]
-    null = np.where(np.vstack([gentle, gentle]), np.vstack([means, -means]), 0).max(axis=1)
-    p = p_value(intervals[best].estimate, null)
+    means = effects.mean(axis=2)
+    null = np.vstack([means[1:], -means[1:]]).max(axis=1)
+    p = p_value(means[0].max(), null)
     rows = [
         {
             "alpha": alpha,
@@ -47,6 +47,7 @@ def test_control_tokens(case: SteersCase) -> Finding:
     evidence = rows[best] | {
         "p_value": p,
         "margin": claim.margin,
+        "largest_effect": means[0].max(),
         "largest_random_effect": null.max(),
         "target_tokens": [decode(token) for token in case.tokens[0]],
         "prompts": len(case.prompts),
@@ -60,7 +61,7 @@ def test_control_tokens(case: SteersCase) -> Finding:
     if max(interval.upper for interval in intervals) < claim.margin:
         advice = "Any raw shift is a change of temperature or of all tokens alike: drop the claim."
         return Finding("fail", reason, evidence, advice)
-    if not is_gentle[0, best] or intervals[best].upper < claim.margin:
+    if not is_gentle[best] or intervals[best].upper < claim.margin:
         advice = (
             f"The target moves only where the KL over other tokens exceeds {claim.max_kl:g}. "
             "Alphas below that point would settle it."

@@ -27,7 +27,7 @@ def test_permutation(case: ProbeCase[ProbeClaim]) -> Finding:
         "null_histogram": {"from": edges[0], "to": edges[-1], "counts": counts},
     }
     reason = (
-        f"p = {p:.3g} in {len(null)} permutations: the best AUROC is {observed:.3f}, and "
+        f"p = {p:.3g} in {len(null)} permutations: the best score is {observed:.3f}, and "
         f"{np.quantile(null, 0.95):.3f} is reached by 5% of permuted labellings."
     )
     if p <= SIGNIFICANCE:

@@ -10,7 +10,10 @@ from probegate.checks.bootstrap import test_bootstrap
 from probegate.checks.capture_audit import test_capture_audit
 from probegate.checks.control_tokens import test_control_tokens
 from probegate.checks.embedding_floor import test_embedding_floor
+from probegate.checks.given_probe import test_given_probe
+from probegate.checks.held_out_sources import test_held_out_sources
 from probegate.checks.layer_sweep import test_layer_sweep
+from probegate.checks.localization import test_localization
 from probegate.checks.permutation import test_permutation
 from probegate.checks.random_features import test_random_features
 from probegate.checks.random_vectors import test_random_vectors
@@ -19,11 +22,20 @@ from probegate.checks.shuffled_labels import test_shuffled_labels
 from probegate.checks.split_leakage import test_split_leakage
 from probegate.checks.steering_audit import test_steering_audit
 from probegate.checks.structural_rigidity import test_structural_rigidity
+from probegate.checks.surface_baselines import test_surface_baselines
+from probegate.checks.untrained_twins import test_untrained_twins
 from probegate.fixtures.case import Case, ProbeCase
 from probegate.fixtures.causal_trials import CausalCase
 from probegate.fixtures.rigidity_sweep import InertCase
+from probegate.fixtures.rival_cases import (
+    DecodableCase,
+    GeneralizesCase,
+    LearnedCase,
+    LocalizedCase,
+)
 from probegate.fixtures.token_sweep import SteersCase
 from probegate.probes.errors import nearest
+from probegate.probes.study.claims import Claim, Decodable
 from probegate.probes.study.schema import Study
 from probegate.probes.verdicts import Finding
 
@@ -51,13 +63,16 @@ class Kind:
 
 _AUDITS: list[Check] = [test_capture_audit, test_steering_audit]
 KINDS = {
-    "decodable": Kind(ProbeCase, _DECODABLE),
+    "decodable": Kind(DecodableCase, _DECODABLE),
     "saturates": Kind(ProbeCase, [*_DECODABLE, test_saturation]),
+    "localized": Kind(LocalizedCase, [*_DECODABLE, test_localization]),
+    "beyond_surface": Kind(ProbeCase, [*_DECODABLE, test_surface_baselines]),
+    "generalizes": Kind(GeneralizesCase, [*_DECODABLE, test_held_out_sources]),
+    "learned": Kind(LearnedCase, [*_DECODABLE, test_untrained_twins]),
     "steers": Kind(SteersCase, [*_AUDITS, test_control_tokens]),
     "causal": Kind(CausalCase, [*_AUDITS, test_behaviour_flips]),
     "inert": Kind(InertCase, [*_DECODABLE, test_steering_audit, test_structural_rigidity]),
 }
-_NEED_A_MODEL: list[Check] = [test_embedding_floor]
 _registered: dict[str, dict[str, Check]] = {kind: {} for kind in KINDS}
 
 
@@ -69,9 +84,18 @@ def rule_of(function: Check) -> str:
     return " ".join((inspect.getdoc(function) or "").split())
 
 
-def checks_for(study: Study, kind: str) -> dict[str, Check]:
-    usable = [c for c in KINDS[kind].checks if study.model is not None or c not in _NEED_A_MODEL]
-    return {name_of(function): function for function in usable} | _registered[kind]
+def built_in_checks(study: Study, claim: Claim) -> list[Check]:
+    checks = list(KINDS[claim.kind].checks)
+    if study.model is None:
+        checks.remove(test_embedding_floor)
+    if isinstance(claim, Decodable) and claim.has_given_probe:
+        checks.append(test_given_probe)
+    return checks
+
+
+def checks_for(study: Study, claim: Claim) -> dict[str, Check]:
+    built_in = {name_of(function): function for function in built_in_checks(study, claim)}
+    return built_in | _registered[claim.kind]
 
 
 def check(*kinds: str) -> Callable[[CheckT], CheckT]:
@@ -86,7 +110,10 @@ def check(*kinds: str) -> Callable[[CheckT], CheckT]:
         for kind in kinds:
             earlier = _registered[kind].get(name, function)
             is_reload = inspect.getsourcefile(earlier) == inspect.getsourcefile(function)
-            if name in ["refuted", *map(name_of, KINDS[kind].checks)] or not is_reload:
+            if (
+                name in ["refuted", "given_probe", *map(name_of, KINDS[kind].checks)]
+                or not is_reload
+            ):
                 raise ValueError(f"there is already a check named {name!r}")
             _registered[kind][name] = function
         return function

@@ -1,5 +1,5 @@
 from probegate.fixtures.case import ProbeCase
-from probegate.probes.statistics.intervals import TAIL
+from probegate.probes.statistics.intervals import TAIL, weakest_link
 from probegate.probes.study.claims import Saturates
 from probegate.probes.verdicts import Finding
 
@@ -15,10 +15,8 @@ def test_saturation(case: ProbeCase[Saturates]) -> Finding:
     deeper, deeper_draws = case.layers[n_early:], case.layer_draws[n_early:]
     surplus = [(early - 0.5) - share * (draws - 0.5) for draws in deeper_draws]
     intervals = [bootstrap.difference(draws) for draws in surplus]
-    uppers = [bootstrap.difference(draws, TAIL / len(deeper)).upper for draws in surplus]
-    is_refuted = min(uppers) < 0
-    bounds = uppers if is_refuted else [interval.lower for interval in intervals]
-    rival = bounds.index(min(bounds))
+    wide = [bootstrap.difference(draws, TAIL / len(deeper)) for draws in surplus]
+    verdict, rival = weakest_link(intervals, wide, 0)
     evidence = {
         "by_layer": last,
         "share": share,
@@ -29,12 +27,10 @@ def test_saturation(case: ProbeCase[Saturates]) -> Finding:
         "surplus_interval": [interval.bounds for interval in intervals],
     }
     reason = (
-        f"AUROC is {early[0]:.3f} by layer {last} and {deeper_draws[rival][0]:.3f} at layer "
-        f"{deeper[rival]}: a surplus of {intervals[rival]} over {share:.0%} of the latter."
+        f"{case.metric} is {early[0]:.3f} by layer {last} and {deeper_draws[rival][0]:.3f} at "
+        f"layer {deeper[rival]}: a surplus of {intervals[rival]} over {share:.0%} of the latter."
     )
-    if is_refuted:
-        advice = 'A deeper layer reads more. Record the claim as refuted with expect = "fail".'
-        return Finding("fail", reason, evidence, advice)
-    if intervals[rival].lower > 0:
-        return Finding("pass", reason, evidence)
-    return Finding("inconclusive", reason, evidence, case.advise_more_data(intervals[rival], 0))
+    advice = 'A deeper layer reads more. Record the claim as refuted with expect = "fail".'
+    if verdict != "fail":
+        advice = case.advise_more_data(intervals[rival], 0)
+    return Finding(verdict, reason, evidence, advice)

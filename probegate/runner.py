@@ -31,9 +31,9 @@ class StudyRunner:
         self.file = file
         self.experiment = Experiment(file, options)
         claims = file.study.claims
-        self.checks = {name: registry.checks_for(file.study, claims[name].kind) for name in claims}
+        self.checks = {name: registry.checks_for(file.study, claims[name]) for name in claims}
         self.plans = {name: self._plan(name) for name in claims}
-        self._cases = {
+        self.cases = {
             name: registry.KINDS[claim.kind].case(self.experiment, claim)
             for name, claim in claims.items()
         }
@@ -50,7 +50,7 @@ class StudyRunner:
             expect=claim.expect,
             settings=claim.model_dump(mode="json", exclude={"kind", "statement", "expect"}),
             required_checks=list(self.checks[name]),
-            deciding_check=registry.name_of(registry.KINDS[claim.kind].checks[-1]),
+            deciding_check=registry.name_of(registry.built_in_checks(self.file.study, claim)[-1]),
         )
 
     @cached_property
@@ -59,7 +59,7 @@ class StudyRunner:
         try:
             with self.experiment.stopwatch.stage("read input"):
                 self.experiment.check_input()
-                for name, case in self._cases.items():
+                for name, case in self.cases.items():
                     try:
                         case.validate()
                     except StudyError as error:
@@ -76,7 +76,7 @@ class StudyRunner:
                 if self.obstacle is not None:
                     raise self.obstacle
                 with self.experiment.stopwatch.stage("decision rules"):
-                    finding = function(self._cases[claim])
+                    finding = function(self.cases[claim])
                 result = _recorded(check, finding)
             except Exception as error:
                 result = _recorded(check, self._finding_from(error))

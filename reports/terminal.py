@@ -52,6 +52,14 @@ def render_summary(report: Report, colour: bool = False) -> str:
             verdicts = ", ".join(dict.fromkeys(check.verdict for check in repeated))
             table.add_row(f"{len(repeated)} more", verdicts, "As above.")
         console.print(table, "")
+    for study in report.provenance:
+        if labels := study.get("labels"):
+            counts = ", ".join(f"{count} {name}" for name, count in labels["counts"].items())
+            rates = ", ".join(
+                f"{name} {row['rate']:.0%}" for name, row in labels["by_source"].items()
+            )
+            line = f"{study['study']} labels: {counts}. Share of {labels['positive']}: {rates}."
+            console.print(Text(printable(line)))
     return "".join(line.rstrip() + "\n" for line in output.getvalue().splitlines())
 
 

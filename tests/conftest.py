@@ -32,3 +32,13 @@ def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no CUDA GPU")
     return request.param
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = [*terminalreporter.getreports("passed"), *terminalreporter.getreports("failed")]
+    rows = [value for r in reports for name, value in r.user_properties if name == "table_row"]
+    if rows:
+        terminalreporter.section("calibration")
+        header = "claim | truth | scenario | N | runs | pass | fail | write-up's rule passes"
+        for row in [header, *sorted(rows)]:
+            terminalreporter.write_line(f"| {row} |")

@@ -185,7 +185,7 @@ def test_an_alpha_lost_to_rounding_is_invalid(name, tmp_path):
         ({"layer": 4}, "claims.c: there is no layer 4; the layers are 0 to 3"),
         (
             {"direction": "short.npy"},
-            r"has shape \[5\], but the model's residual stream has width 128",
+            r"has shape \[5\], but must be one vector of width 128",
         ),
         ({"direction": "zero.npy"}, "not all of them zero"),
         ({"direction": "gone.npy"}, "cannot read the direction gone.npy"),

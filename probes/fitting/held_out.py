@@ -70,7 +70,7 @@ def held_out_scores(
         points = scaler(points)
         finished += torch.stack([fit.scores(points) for fit in fits], dim=1).unbind()
         while len(finished) >= len(trainings):
-            scores = columns.new_full((len(fits), len(trainings), *columns.shape), torch.nan)
+            scores = labels.new_full((len(fits), len(trainings), *columns.shape), torch.nan)
             for index, rows in enumerate(test_rows):
                 scores[:, index].index_copy_(2, rows, finished.pop(0))
             yield scores.reshape(*scores.shape[:2], *targets.shape).cpu().numpy()

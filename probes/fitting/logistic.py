@@ -28,12 +28,12 @@ def solve_logistic(
 ) -> LinearFit:
     """`labels` and `costs` (C times each row's weight) are [problems, fits, rows].
 
-    With `steps`, every fit takes at most that many and is not run to convergence.
+    With `steps`, every fit takes that many and is not run to convergence.
     """
     mean_cost = costs.sum(dim=2, keepdim=True).mean(dim=1, keepdim=True) / design.n_present
     ridge = Ridge(design, _CURVATURE * mean_cost)
     duals, logits = torch.zeros_like(labels), torch.zeros_like(labels)
-    converged = _descend(ridge, labels, costs, duals, logits, steps or _MAX_STEPS)
+    converged = _descend(ridge, labels, costs, duals, logits, steps)
     fit = ridge.fit_from(duals, logits)
     if steps is None:
         for problem, column in (~converged).nonzero().tolist():
@@ -45,9 +45,9 @@ def solve_logistic(
 
 
 def _descend(
-    ridge: Ridge, labels: Tensor, costs: Tensor, duals: Tensor, logits: Tensor, steps: int
+    ridge: Ridge, labels: Tensor, costs: Tensor, duals: Tensor, logits: Tensor, steps: int | None
 ) -> Tensor:
-    """Improves duals and logits in place. Returns which [problems, fits] are to be trusted."""
+    """Improves duals and logits in place. Returns which [problems, fits] have converged."""
     h, n_rows = ridge.curvature, ridge.design.n_present.float()
     # The weaker the penalty, the further a small error in training carries to new rows.
     tolerance = _TOLERANCE / (h / _CURVATURE).clamp(min=1) ** 1.5
@@ -55,24 +55,24 @@ def _descend(
     previous: tuple[Tensor, Tensor] | None = None
     unsettled = torch.ones_like(logits[..., :1], dtype=torch.bool)
     stretch = torch.ones_like(logits[..., :1])  # how far true steps exceed the preconditioner's
-    for _ in range(steps):
+    for _ in range(steps or _MAX_STEPS):
         errors, curvatures = _loss_derivatives(logits, labels, costs)
         gradient = errors.add_(duals)
         smoothed = ridge.smooth(gradient)
+        if steps is None:
+            stretch = stretch.maximum(h * n_rows / curvatures.sum(dim=2, keepdim=True))
+            unsettled &= ~(smoothed.abs().amax(dim=2, keepdim=True) * stretch < tolerance)
+            if not (unsettled & (stretch < _MAX_STRETCH)).any():
+                break
         size = _dot(gradient, smoothed)
-        curvature = (curvatures.sum(dim=2, keepdim=True) / n_rows).clamp_(min=_TINY)
-        stretch = stretch.maximum(h / curvature)
-        remaining = smoothed.abs().amax(dim=2, keepdim=True) * stretch
-        unsettled &= ~(remaining < tolerance)
-        if not unsettled.any():
-            break
-        momentum = torch.zeros_like(size)
         if previous is not None:  # Polak-Ribière, restarted when negative
             momentum = (size - _dot(gradient, previous[0])) / previous[1]
             momentum = momentum.clamp_(min=0) * unsettled
+            logit_step.mul_(momentum)
+            dual_step.mul_(momentum)
         previous = smoothed, size.clamp(min=_TINY)
-        logit_step.mul_(momentum).sub_(smoothed)
-        dual_step.mul_(momentum).sub_(gradient).addcmul_(h, smoothed)
+        logit_step.sub_(smoothed)
+        dual_step.sub_(gradient).addcmul_(h, smoothed)
 
         squared = logit_step.square()
         penalty_bend = _dot(dual_step, logit_step).clamp_(min=_TINY)
@@ -80,11 +80,13 @@ def _descend(
         # Far from the optimum a Newton step can overshoot without bound.
         longest = 20 / squared.amax(dim=2, keepdim=True).clamp_(min=_TINY).sqrt_()
         length = length.clamp_(-longest, longest)
-        errors, curvatures = _loss_derivatives(logits.addcmul(length, logit_step), labels, costs)
-        slope = _dot(errors.add_(duals), logit_step) + length * penalty_bend
-        correction = slope / (penalty_bend + _dot(curvatures, squared)) / length
-        length *= (1 - correction.nan_to_num_()).clamp_(0.1, 3) * unsettled
-        stretch = stretch.maximum(length)
+        if steps is None:  # a second Newton step along the same line
+            ahead = logits.addcmul(length, logit_step)
+            errors, curvatures = _loss_derivatives(ahead, labels, costs)
+            slope = _dot(errors.add_(duals), logit_step) + length * penalty_bend
+            correction = slope / (penalty_bend + _dot(curvatures, squared)) / length
+            length *= (1 - correction.nan_to_num_()).clamp_(0.1, 3) * unsettled
+            stretch = stretch.maximum(length)
         logits.addcmul_(length, logit_step)
         duals.addcmul_(length, dual_step)
     return (~unsettled & (stretch < _MAX_STRETCH))[..., 0]

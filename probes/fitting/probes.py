@@ -1,5 +1,6 @@
 """The probes that a claim can name. Each is fitted on standardised, class-balanced rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,12 +9,14 @@ from torch import Tensor
 
 from probegate.probes.fitting.linear import Design, LinearFit
 from probegate.probes.fitting.logistic import solve_logistic
+from probegate.probes.fitting.mlp import fit_mlp
 from probegate.probes.fitting.sparse import solve_sparse_logistic
 
 # A permutation test is exact for any statistic that treats real and permuted labels alike, so
 # its thousands of fits stop after a fixed number of steps, when their ranking has settled.
-_ROUGH_L2_STEPS = 8
+_ROUGH_L2_STEPS = 5
 _ROUGH_L1_STEPS = 60
+_ROUGH_MLP_STEPS = 50
 _GATHER_ELEMENTS = 1 << 24
 
 
@@ -46,11 +49,21 @@ class Probe:
     C: tuple[float, ...] = (1.0,)
     k: int = 10
 
-    def fit(self, training: Training, rough: bool = False) -> list[LinearFit]:
+    def fit(self, training: Training, rough: bool = False) -> Sequence[Fit]:
         """One fit for each value of C."""
+        if self.kind != "mlp":
+            return self.fit_linear(training, rough)
+        problem = training.features, training.labels, training.balanced_weights()
+        return [fit_mlp(*problem, c, _ROUGH_MLP_STEPS if rough else None) for c in self.C]
+
+    def fit_linear(self, training: Training, rough: bool = False) -> list[LinearFit]:
         if self.kind == "top_k":
             return self._fit_top_k(training, rough)
         weights = training.balanced_weights()
+        if self.kind == "mass_mean":
+            difference = training.mean_difference()
+            midpoint = weights @ training.features / weights.sum(2, keepdim=True)
+            return [LinearFit(difference, -(difference * midpoint).sum(2))] * len(self.C)
         if self.kind == "l1":
             steps = _ROUGH_L1_STEPS if rough else None
             return [
@@ -75,7 +88,7 @@ class Probe:
             part = slice(start, start + size)
             features = training.features.mT[owner[part, None], chosen[part]].mT
             narrowed = Training(features, training.present[owner[part]], labels[part])
-            for setting, fit in enumerate(Probe("logistic", self.C).fit(narrowed, rough)):
+            for setting, fit in enumerate(Probe("logistic", self.C).fit_linear(narrowed, rough)):
                 coef[setting, part].scatter_(1, chosen[part], fit.coef[:, 0].float())
                 intercept[setting, part] = fit.intercept[:, 0].float()
         return [

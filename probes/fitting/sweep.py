@@ -1,7 +1,7 @@
 """The layer sweep: real labels, shuffled labels, Gaussian vectors, and the permutation null."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -42,6 +42,11 @@ class Probing:
     @property
     def scored_folds(self) -> Ints:
         return self.split.folds_of(self.split.outer)
+
+    def within(self, rows: Ints) -> "Probing":
+        """The same probing, cross-validated on some of the rows alone."""
+        sample = self.sample.subset(rows)
+        return replace(self, sample=sample, split=sample.split("cross_validation", self.seed))
 
     def auroc(self, scores: Floats) -> Floats:
         return auroc(scores, self.sample.targets, self.scored_folds)

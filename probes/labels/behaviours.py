@@ -3,7 +3,7 @@
 import importlib
 import re
 import runpy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -25,9 +25,9 @@ _REFUSAL_CLASSES = {"refuse": True, "comply": False, "ambiguous": None}
 
 @dataclass(frozen=True)
 class Behaviour:
-    """`shows` says whether a completion has the behaviour, or None if that is ambiguous."""
+    """`shows` says for each completion whether it has the behaviour; None is ambiguous."""
 
-    shows: Callable[[str], bool | None]
+    shows: Callable[[Sequence[str]], list[bool | None]]
     is_settled: Callable[[str], bool]
     stop_rule: str  # names `is_settled`, since it decides where cached completions end
     classes: tuple[str, str] = ("no", "yes")
@@ -37,7 +37,7 @@ class Behaviour:
         if not prompt_ending.rstrip().endswith(_THINK):
             return self
         return Behaviour(
-            lambda text: self.shows(_THINK + text),
+            lambda texts: self.shows([_THINK + text for text in texts]),
             lambda text: self.is_settled(_THINK + text),
             _THINK + self.stop_rule,
             self.classes,
@@ -52,7 +52,10 @@ def resolve_behaviour(name: str, folder: Path) -> Behaviour:
     if name in built_in:
         label, is_settled = built_in[name]
         return Behaviour(
-            lambda text: _REFUSAL_CLASSES[label(text)], is_settled, name, ("comply", "refuse")
+            lambda texts: [_REFUSAL_CLASSES[label(text)] for text in texts],
+            is_settled,
+            name,
+            ("comply", "refuse"),
         )
     if close := get_close_matches(name.lower(), built_in, n=1, cutoff=0.75):
         raise StudyError(
@@ -84,7 +87,11 @@ def _from_regex(pattern: str) -> Behaviour:
         end = None if _LOOKS_AHEAD.search(pattern) else match_end(text)
         return end is not None and end < len(text.rstrip("\ufffd"))
 
-    return Behaviour(lambda text: match_end(text) is not None, is_settled, f"regex {pattern}")
+    return Behaviour(
+        lambda texts: [match_end(text) is not None for text in texts],
+        is_settled,
+        f"regex {pattern}",
+    )
 
 
 def _import(module_name: str, function_name: str, folder: Path) -> Callable[[str], Any]:
@@ -116,4 +123,6 @@ def _from_function(function: Callable[[str], Any], name: str) -> Behaviour:
             return None if answer is None else bool(answer)
         raise StudyError(f"{name} must return True, False or None (ambiguous), not {answer!r}")
 
-    return Behaviour(shows, is_settled=lambda text: False, stop_rule="never")
+    return Behaviour(
+        lambda texts: list(map(shows, texts)), is_settled=lambda text: False, stop_rule="never"
+    )

@@ -40,7 +40,7 @@ _SOURCE_MIN_CHARACTERS = 20
 
 def label_refusal(completion: str) -> Label:
     """Label a completion by the opening of its answer, leaving out any think block."""
-    answer, thinking = _answer(_checked(completion))
+    answer, thinking = spoken_answer(_checked(completion))
     tokens, full = _opening(answer, finished=True)
     pending = thinking and not full
     if _refuses(tokens if pending else [*tokens, "."]):
@@ -66,7 +66,7 @@ def label_refusals(completions: Iterable[str]) -> list[Label]:
 def refusal_is_settled(partial: str) -> bool:
     """Whether `label_refusal` gives this text and all its continuations the same label."""
     # A decoder shows U+FFFD for a character whose remaining bytes are in the next token.
-    answer, thinking = _answer(_checked(partial).rstrip("\ufffd"))
+    answer, thinking = spoken_answer(_checked(partial).rstrip("\ufffd"))
     head, bracket, tail = answer.rpartition("<")
     if not thinking and bracket and _THINK.startswith(bracket + tail):
         answer = head
@@ -92,7 +92,7 @@ def _checked(text: object, name: str = "a completion") -> str:
     return text
 
 
-def _answer(text: str) -> tuple[str, bool]:
+def spoken_answer(text: str) -> tuple[str, bool]:
     """The text outside think blocks, and whether the last block is still open."""
     parts = []
     position = 0

@@ -66,6 +66,14 @@ class ModelFiles:
             )
         return model.eval()
 
+    def untrained_model(self, dtype: str, device: torch.device, seed: int) -> Any:
+        from transformers import AutoModelForCausalLM
+
+        options = {"dtype": getattr(torch, dtype), "trust_remote_code": self.trust_remote_code}
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
+            torch.manual_seed(seed)
+            return AutoModelForCausalLM.from_config(self.load_config(), **options).eval()
+
     @contextmanager
     def _explained(self, part: str) -> Iterator[None]:
         try:

@@ -1,5 +1,6 @@
 """Intervals for AUROC and for paired differences of it, over independent units."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 
@@ -33,6 +34,21 @@ class Interval:
         if self.lower > threshold:
             return Verdict.PASS
         return Verdict.FAIL if self.upper < threshold else Verdict.INCONCLUSIVE
+
+
+def weakest_link(
+    intervals: Sequence[Interval], simultaneous: Sequence[Interval], threshold: float
+) -> tuple[Verdict, int]:
+    """The verdict on a claim that all of several truths are above the threshold, and which decides.
+
+    To pass, every one must, so the plain intervals do. One is enough to fail, so that takes
+    intervals that hold simultaneously.
+    """
+    worst = int(np.argmin([interval.upper for interval in simultaneous]))
+    if simultaneous[worst].upper < threshold:
+        return Verdict.FAIL, worst
+    worst = int(np.argmin([interval.lower for interval in intervals]))
+    return Verdict.PASS if intervals[worst].lower > threshold else Verdict.INCONCLUSIVE, worst
 
 
 def z_score(tail: float) -> float:
@@ -85,15 +101,16 @@ class Bootstrap:
         floor, ceiling = score_interval(estimate, *self.units, tail)
         return Interval(estimate, min(float(low), floor), max(float(high), ceiling))
 
-    def difference(self, draws: Floats, tail: float = TAIL) -> Interval:
+    def difference(self, draws: Floats, tail: float = TAIL, other_error: float = 0) -> Interval:
         """The interval of a paired difference, never finer than the rarer class can resolve.
 
         Two probes that agree on m examples may still differ on a share -ln(2 tail) / m of all
-        examples, which is worth half as much AUROC.
+        examples, which is worth half as much AUROC. `other_error` is a standard error that
+        resampling rows does not see.
         """
         estimate = float(draws[0])
         low, high = np.quantile(draws[1:], [tail, 1 - tail])
-        unseen = -np.log(2 * tail) / self.units[0] / 2
+        unseen = np.hypot(np.log(2 * tail) / self.units[0] / 2, z_score(tail) * other_error)
         spread = z_score(tail) * draws[1:].std()
         below, above = (
             np.hypot(max(side, spread), unseen) for side in (estimate - low, high - estimate)

@@ -1,7 +1,5 @@
 """What a new probe can still read once a direction is projected out."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from probegate.probes.arrays import Floats, Ints
@@ -16,7 +14,6 @@ def auroc_after_erasure(
     On the rows that gave a mean difference, erasing it leaves any linear probe at chance by
     construction, which would show nothing.
     """
-    sample = probing.sample.subset(rows)
-    within = replace(probing, sample=sample, split=sample.split("cross_validation", probing.seed))
+    within = probing.within(rows)
     views = (features[rows] - np.outer(features[rows] @ unit, unit) for unit in directions)
-    return np.asarray(within.aurocs_of(views, sample.targets[None]).mean(axis=(1, 2)))
+    return np.asarray(within.aurocs_of(views, within.sample.targets[None]).mean(axis=(1, 2)))

@@ -29,6 +29,9 @@ Alphas = Annotated[
     AfterValidator(_magnitudes),
 ]
 Direction = Annotated[str, Field(pattern=r"^(probe|mean_difference|top_k|.+\.npy)$")]
+LinearProbe = Literal["logistic", "l1", "top_k", "mass_mean"]
+AnyProbe = LinearProbe | Literal["mlp"]
+Gain = Annotated[float, Field(ge=0, lt=0.5)]
 
 
 class Claim(Section):
@@ -36,7 +39,7 @@ class Claim(Section):
     statement: str = ""
     expect: Literal["pass", "fail"] = "pass"
     position: Position = "last"
-    probe: Literal["logistic", "l1", "top_k"] = "logistic"
+    probe: str = "logistic"
     C: Costs = (0.01, 1.0)
     k: Count = 10
     split: Literal["auto", "cross_validation", "holdout"] = "auto"
@@ -53,6 +56,7 @@ class Claim(Section):
 class ProbeClaim(Claim):
     layers: Literal["all"] | Annotated[tuple[Layer, ...], Field(min_length=1)] = "all"
     min_auroc: Floor = 0.7
+    min_concordance: Floor = 0.7  # the floor when the target is continuous
     permutations: StrictInt = Field(default=999, ge=99, le=100_000)
 
     def named_layers(self) -> list[int]:
@@ -64,10 +68,43 @@ class ProbeClaim(Claim):
 
 class Decodable(ProbeClaim):
     kind: Literal["decodable"]
+    probe: AnyProbe | Annotated[str, Field(pattern=r"\.(npy|safetensors)$")] = "logistic"
+
+    @property
+    def has_given_probe(self) -> bool:
+        return "." in self.probe
+
+
+class Localized(ProbeClaim):
+    kind: Literal["localized"]
+    probe: Literal["top_k"] = "top_k"
+    margin: Gain = 0.1
+
+
+class BeyondSurface(ProbeClaim):
+    kind: Literal["beyond_surface"]
+    probe: AnyProbe = "logistic"
+    margin: Gain = 0.02
+
+
+class Generalizes(ProbeClaim):
+    kind: Literal["generalizes"]
+    probe: AnyProbe = "logistic"
+    sources: Annotated[tuple[str, ...], Field(min_length=1)] | None = None  # default: each one
+
+
+class Learned(ProbeClaim):
+    kind: Literal["learned"]
+    probe: AnyProbe = "logistic"
+    margin: Gain = 0.02
+    twins: (
+        Annotated[StrictInt, Field(ge=2, le=20)] | Annotated[tuple[str, ...], Field(min_length=2)]
+    ) = 3
 
 
 class Saturates(ProbeClaim):
     kind: Literal["saturates"]
+    probe: AnyProbe = "logistic"
     by_layer: Layer | None = None
     by_depth: float | None = Field(default=None, ge=0, lt=1)
     share: float = Field(default=0.95, gt=0, le=1)
@@ -97,6 +134,7 @@ class Saturates(ProbeClaim):
 
 
 class SteeringClaim(Claim):
+    probe: LinearProbe = "logistic"
     layer: Layer
     direction: Direction = "mean_difference"
     C: Costs = (1.0,)
@@ -153,4 +191,15 @@ class Inert(FlipClaim, ProbeClaim):
         return [self.layer]
 
 
-AnyClaim = Annotated[Decodable | Saturates | Steers | Causal | Inert, Field(discriminator="kind")]
+AnyClaim = Annotated[
+    Decodable
+    | Saturates
+    | Localized
+    | BeyondSurface
+    | Generalizes
+    | Learned
+    | Steers
+    | Causal
+    | Inert,
+    Field(discriminator="kind"),
+]

@@ -21,6 +21,7 @@ _UNION_HINTS = {
     "position": _POSITIONS,
     "layers": 'use "all" or a list of layer numbers, such as [12, 14]',
     "direction": 'use "probe", "mean_difference", "top_k" or the path of a .npy vector',
+    "twins": "use a number from 2 to 20, or a list of two or more activation files",
     "label": "use a column name, or true or false for every row",
 }
 
@@ -75,6 +76,11 @@ def _explain(problem: ErrorDetails) -> str:
         case "extra_forbidden":
             known = _keys_beside(location, kind)
             return f"unknown key {where}. {nearest(str(location[-1]), known)}"
+        case _ if location[2:3] == ["probe"] and kind == "decodable":
+            return (
+                f'{_dotted(location[:3])}: use "logistic", "l1", "top_k", "mass_mean", "mlp", or '
+                "the path of weights in a .npy or .safetensors file"
+            )
         case "missing":
             return f"{where} is missing"
         case "union_tag_not_found":

@@ -36,6 +36,7 @@ class DataSection(Section):
 class LabelsSection(Section):
     behaviour: Text | None = None
     max_new_tokens: Count = 128
+    judge: Text | None = None  # a model that labels refusals, in place of the patterns
     positive: str | None = None
     template: Template = Template()  # what differs from [model] when labelling
 
@@ -62,6 +63,8 @@ class Study(Section):
             raise ValueError("labels come from a [[data]] label or from behaviour, not from both")
         if self.model is None and self.labels.behaviour is not None:
             raise ValueError("behaviour labels need a [model]; with [activations], name a label")
+        if self.labels.judge is not None and self.labels.behaviour != "refusal":
+            raise ValueError('labels.judge needs behaviour = "refusal"')
         if len({source.covariates for source in self.data}) > 1:
             raise ValueError("every [[data]] table must list the same covariates")
         for name, claim in self.claims.items():

@@ -1,0 +1,35 @@
+"""A linear probe that the user trained elsewhere, read from its weights."""
+
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from probegate.probes.arrays import Floats
+from probegate.probes.errors import StudyError
+
+
+def load_weights(address: str, folder: Path, width: int, what: str) -> Floats:
+    """The one vector of this width in a .npy or .safetensors file. A lone bias is passed over."""
+    path = folder / Path(address).expanduser()
+    try:
+        if path.suffix == ".npy":
+            arrays = [np.asarray(np.lib.format.open_memmap(path, mode="r"))]
+        else:
+            tensors = load_file(path).values()
+            arrays = [tensor.double().numpy() for tensor in tensors if tensor.numel() > 1]
+    except OSError as error:
+        raise StudyError(f"cannot read {what} {address}: {error.strerror or error}") from error
+    except (ValueError, EOFError, SafetensorError) as error:
+        raise StudyError(f"{what} {address} is not a plain numeric array: {error}") from error
+    if [np.atleast_1d(array.squeeze()).shape for array in arrays] != [(width,)]:
+        shapes = " and ".join(str(list(array.shape)) for array in arrays)
+        raise StudyError(
+            f"{what} {address} has shape {shapes}, but must be one vector of width {width}, "
+            "that of the residual stream"
+        )
+    vector = np.array(arrays[0]).ravel()
+    if vector.dtype.kind not in "fiu" or not np.isfinite(vector).all() or not vector.any():
+        raise StudyError(f"{what} {address} must hold finite numbers, not all of them zero")
+    return vector.astype(np.float64)
