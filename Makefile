@@ -8,7 +8,7 @@ check: $(READY)
 	$(BIN)/pytest -m refusal_probes
 
 test: $(READY)
-	$(BIN)/pytest tests -n 2
+	$(BIN)/pytest tests -n 2 --dist loadgroup
 
 bench: $(READY)
 	$(BIN)/pytest benchmarks -n0 -s

@@ -53,10 +53,11 @@ def test_control_tokens(case: SteersCase) -> Finding:
         "prompts": len(case.prompts),
         "sweep": rows,
     }
+    row, verb = rows[best], "raises" if signs[best] > 0 else "lowers"
     reason = (
-        f"At α = {alphas[best]:+g} the specific effect on {claim.target!r} is {intervals[best]} "
-        f"nats (Δ = {rows[best]['delta_target']:+.2f}, Δrel = {rows[best]['delta_rel']:+.2f}, "
-        f"p = {p:.2g} against random directions); the margin is {claim.margin:g}."
+        f"α = {alphas[best]:+g} {verb} {claim.target!r} by {intervals[best]} nats beyond any shift "
+        f"and temperature, where over {claim.margin:g} is claimed (Δ = {row['delta_target']:+.2f}, "
+        f"Δrel = {row['delta_rel']:+.2f}; p = {p:.2g} against random directions)."
     )
     if max(interval.upper for interval in intervals) < claim.margin:
         advice = "Any raw shift is a change of temperature or of all tokens alike: drop the claim."

@@ -1,8 +1,11 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from probegate.fixtures.rigidity_sweep import CONTROL_OF, Cell, InertCase
-from probegate.probes.statistics.rates import mean_interval, paired_rate_interval, rate_interval
+from probegate.probes.arrays import Floats
+from probegate.probes.statistics.rates import mean_interval, rate_interval
 from probegate.probes.steering.flips import Outcomes, shortened
 from probegate.probes.steering.hook_log import amplitude
 from probegate.probes.verdicts import Finding
@@ -17,21 +20,13 @@ def test_structural_rigidity(case: InertCase) -> Finding:
     """α is swept along the full and top-K directions and matched random ones, pushing prompts
     without the behaviour up and those with it down. At every α and on both sides, the 90%
     interval of the flip rate lies below the margin, and a positive control (a donor's residual,
-    or open_template) does flip the behaviour. The check fails, as a lever, if a direction beats
-    its random control by more than the margin."""
+    or open_template) does flip the behaviour. The check fails, as a lever, if a direction's flip
+    rate is above the margin at some α, and over the whole sweep it flips more than its random
+    control."""
     case.require_sound_trials()
     margin = case.claim.margin
     cells = [cell for cell in case.cells if cell.direction in CONTROL_OF]
-    gains = [
-        paired_rate_interval(
-            cell.outcomes.flipped,
-            case.cell(CONTROL_OF[cell.direction], cell.alpha).outcomes.flipped,
-            _TAIL / len(cells),
-        )
-        for cell in cells
-    ]
     rates = [rate_interval(cell.outcomes.flipped, _TAIL) for cell in cells]
-    strongest = max(range(len(cells)), key=lambda i: gains[i].lower)
     loosest = max(range(len(cells)), key=lambda i: rates[i].upper)
     evidence: dict[str, Any] = {
         "mechanism": "undetermined",
@@ -45,9 +40,8 @@ def test_structural_rigidity(case: InertCase) -> Finding:
         "open_template": case.opened.summary() if case.opened else None,
         "sweep": [_row(cell) for cell in case.cells],
     }
-    if gains[strongest].lower > margin:
-        gain = f"a gain of {gains[strongest]} over random"
-        reason = f"Mechanism: lever. {_describe(cells[strongest])}, {gain}."
+    if lever := _lever(case, cells):
+        reason = f"Mechanism: lever. {lever}."
         advice = "The direction does move the behaviour: make a causal claim instead."
         return Finding("fail", reason, evidence | {"mechanism": "lever"}, advice)
     if rates[loosest].upper >= margin:
@@ -69,6 +63,25 @@ def test_structural_rigidity(case: InertCase) -> Finding:
         )
         return Finding("inconclusive", reason, evidence, advice)
     return Finding("pass", reason, evidence | {"mechanism": mechanism})
+
+
+def _lever(case: InertCase, cells: list[Cell]) -> str | None:
+    def share_flipped(direction: str) -> Floats:
+        """For each prompt, over all α."""
+        flips = [cell.outcomes.flipped for cell in case.cells if cell.direction == direction]
+        return np.asarray(np.concatenate(flips).reshape(len(case.claim.alphas), -1).mean(axis=0))
+
+    for direction, control in CONTROL_OF.items():
+        own = [cell for cell in cells if cell.direction == direction]
+        bounds = [rate_interval(cell.outcomes.flipped, _TAIL / len(cells)).lower for cell in own]
+        excess = share_flipped(direction) - share_flipped(control)
+        gain = mean_interval(excess, _TAIL / len(CONTROL_OF))
+        if max(bounds) > case.claim.margin and gain.lower > 0:
+            strongest = _describe(own[int(np.argmax(bounds))])
+            return (
+                f"{strongest}; over the sweep its flip rate exceeds that of random ones by {gain}"
+            )
+    return None
 
 
 def _mechanism(case: InertCase) -> tuple[str, str]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from probegate.checks.registry import check
+    from probegate.detector import load_probe
     from probegate.probes.errors import StudyError
     from probegate.probes.fitting.logistic import fit_logistic
     from probegate.probes.labels.refusal import label_refusals
@@ -25,6 +26,7 @@ __all__ = [
     "extract",
     "fit_logistic",
     "label_refusals",
+    "load_probe",
     "run",
 ]
 
@@ -37,6 +39,7 @@ _MODULES = {
     "extract": "probes.models.capture",
     "fit_logistic": "probes.fitting.logistic",
     "label_refusals": "probes.labels.refusal",
+    "load_probe": "detector",
     "run": "runner",
 }
 

@@ -1,32 +1,82 @@
-"""Builds the report from what a pytest run selected and what came back."""
+"""Builds the report from what a run selected and what came back."""
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping
+import os
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from probegate.probes.verdicts import CheckResult, ClaimPlan, Report, build_report, judge_claim
+from probegate.probes.verdicts import (
+    CheckResult,
+    ClaimPlan,
+    ClaimResult,
+    Report,
+    build_report,
+    judge_claim,
+)
+from probegate.reports.files import write_reports
 
 
-def assemble_report(
-    selected: Mapping[str, dict[str, Any]], outcomes: Mapping[str, dict[str, Any]]
-) -> Report:
-    """Both are keyed by test id. Every claim of a selected study appears, run or not."""
-    results: dict[tuple[str, str], dict[str, CheckResult]] = defaultdict(dict)
-    latest: dict[str, dict[str | None, dict[str, Any]]] = defaultdict(dict)
-    for test, outcome in outcomes.items():
-        if "result" in outcome:
-            study, claim = selected[test]["study_file"], selected[test]["claim"]
-            result = CheckResult(**outcome["result"])
-            results[study, claim][result.name] = result
-            latest[study][outcome["worker"]] = outcome["provenance"]
-    studies = {test["study_file"]: test["plans"] for test in selected.values()}
-    plans = [ClaimPlan(**plan) for _, study in sorted(studies.items()) for plan in study]
-    claims = [judge_claim(plan, results[plan.study_file, plan.id]) for plan in plans]
-    return build_report(claims, [_merged(list(by.values())) for _, by in sorted(latest.items())])
+@dataclass
+class _Study:
+    plans: list[ClaimPlan]
+    results: dict[tuple[str, str], CheckResult] = field(default_factory=dict)
+    probes: dict[str, Any] = field(default_factory=dict)
+    provenance: dict[str | None, dict[str, Any]] = field(default_factory=dict)  # by worker
 
 
-def _merged(by_worker: list[dict[str, Any]]) -> dict[str, Any]:
-    seconds: Counter[str] = Counter()
-    for provenance in by_worker:
-        seconds.update(provenance["seconds"])
-    return by_worker[0] | {"seconds": {stage: round(total, 3) for stage, total in seconds.items()}}
+class Assembly:
+    """Every claim of a study appears in the report, whether or not it ran."""
+
+    def __init__(self, folder: Path, plans: dict[str, list[dict[str, Any]]]) -> None:
+        """`plans` is keyed by study file. Paths in the report are relative to `folder`."""
+        self._folder = folder
+        names = Counter(study[0]["study"] for study in plans.values())
+        root = Path(os.path.commonpath([Path(file).parent for file in plans]))
+        self._studies: dict[str, _Study] = {}
+        for file, study in sorted(plans.items()):
+            name = study[0]["study"]
+            if names[name] > 1:
+                name = (Path(file).parent.relative_to(root) / name).as_posix()
+            self._studies[file] = _Study([ClaimPlan(**plan | {"study": name}) for plan in study])
+
+    def add(self, outcomes: Iterable[dict[str, Any]]) -> None:
+        for outcome in outcomes:
+            study, result = self._studies[outcome["study_file"]], CheckResult(**outcome["result"])
+            study.results[outcome["claim"], result.name] = result
+            study.provenance[outcome.get("worker")] = outcome["provenance"]
+            if outcome["probe"] is not None:
+                study.probes[outcome["claim"]] = outcome["probe"]
+
+    def claim(self, file: str, name: str) -> ClaimResult:
+        study = self._studies[file]
+        results = {
+            check: result for (claim, check), result in study.results.items() if claim == name
+        }
+        return judge_claim(next(plan for plan in study.plans if plan.id == name), results)
+
+    def report(self) -> Report:
+        studies = self._studies.items()
+        claims = [self.claim(file, plan.id) for file, study in studies for plan in study.plans]
+        return build_report(claims, [self._provenance(file) for file, s in studies if s.provenance])
+
+    def write(self, report: Report) -> None:
+        probes = {
+            (study.plans[0].study, claim): probe
+            for study in self._studies.values()
+            for claim, probe in study.probes.items()
+        }
+        write_reports(report, self._folder, probes)
+
+    def _provenance(self, file: str) -> dict[str, Any]:
+        study = self._studies[file]
+        seconds: Counter[str] = Counter()
+        for record in study.provenance.values():
+            seconds.update(record["seconds"])
+        folder = os.path.relpath(Path(file).parent.resolve(), self._folder.resolve())
+        return next(iter(study.provenance.values())) | {
+            "study": study.plans[0].study,
+            "study_file": Path(folder, Path(file).name).as_posix(),
+            "seconds": {stage: round(total, 3) for stage, total in seconds.items()},
+        }

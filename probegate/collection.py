@@ -1,5 +1,6 @@
 """A study file as pytest tests: one for each check of each claim."""
 
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -87,8 +88,8 @@ class StudyItem(pytest.Item):
 
     def probegate_plan(self) -> dict[str, Any]:
         """What the gate must know before the run, in a form that can cross between processes."""
-        plans = [plan.to_dict() for plan in self.runner.plans.values()]
-        return {"study_file": self.plan.study_file, "claim": self.claim, "plans": plans}
+        file = str(self.runner.file.path)
+        return {"study_file": file, "claim": self.claim, "plans": self.runner.declaration()}
 
     def stop_at_obstacle(self, reason: str) -> None:
         """A study that cannot run says why once, and not again for each of its checks."""
@@ -109,8 +110,10 @@ class CheckItem(StudyItem):
         self.check = check
 
     def runtest(self) -> None:
+        self.outcome = self.runner.outcome(self.claim, self.check)
         result = self.runner.result(self.claim, self.check)
-        self.outcome = {"result": result.to_dict(), "provenance": self.runner.provenance()}
+        self.user_properties += [("verdict", str(result.verdict)), ("reason", result.reason)]
+        self.user_properties += [(name, json.dumps(v)) for name, v in result.evidence.items()]
         # A refutation needs only one check to fail; test_refuted sees to that.
         is_tolerated = self.plan.expect == "fail" and result.verdict is not Verdict.INVALID
         if result.verdict is not Verdict.PASS and not is_tolerated:

@@ -29,7 +29,7 @@ class Gate:
             self.terminal = os.fdopen(os.dup(2), "w", errors="replace")
             config.add_cleanup(self.terminal.close)
         self.selected: dict[str, dict[str, Any]] = {}  # by test id
-        self.outcomes: dict[str, dict[str, Any]] = {}
+        self.outcomes: list[dict[str, Any]] = []
         self.report: Report | None = None
         self.red_claims: list[ClaimResult] = []
 
@@ -75,34 +75,33 @@ class Gate:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if message := getattr(report, "probegate", None):
             self.selected[report.nodeid], outcome = json.loads(message)
-            worker = getattr(report, "worker_id", None)
-            self.outcomes[report.nodeid] = outcome | {"worker": worker}
+            if outcome:
+                self.outcomes.append(outcome | {"worker": getattr(report, "worker_id", None)})
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         option = self.config.option
         if self.is_worker or not self.selected or option.collectonly or option.setuponly:
             return
-        from probegate.assembly import assemble_report
-        from probegate.reports.files import write_reports
+        from probegate.assembly import Assembly
 
-        self.report = assemble_report(self.selected, self.outcomes)
-        claim_of = {test: (p["study_file"], p["claim"]) for test, p in self.selected.items()}
-        wanted = set(claim_of.values())
-        self.red_claims = [
-            claim
-            for claim in self.report.claims
-            if not claim.green and (claim.study_file, claim.id) in wanted
-        ]
+        plans = {test["study_file"]: test["plans"] for test in self.selected.values()}
+        assembly = Assembly(self.folder, plans)
+        assembly.add(self.outcomes)
+        self.report = assembly.report()
+        claim_of = {
+            name: (test["study_file"], test["claim"]) for name, test in self.selected.items()
+        }
+        judged = {key: assembly.claim(*key) for key in dict.fromkeys(claim_of.values())}
+        self.red_claims = [claim for claim in judged.values() if not claim.green]
         if self.red_claims and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         # A claim needs all its checks in one run, so --lf must repeat them all.
         if self.red_claims and (cache := getattr(self.config, "cache", None)):
-            red = {(claim.study_file, claim.id) for claim in self.red_claims}
-            again = {test: True for test, claim in claim_of.items() if claim in red}
+            again = {test: True for test, key in claim_of.items() if not judged[key].green}
             cache.set("cache/lastfailed", cache.get("cache/lastfailed", {}) | again)
         try:
-            write_reports(self.report, self.folder)
+            assembly.write(self.report)
         except OSError as error:
             message = f"cannot write the report to {self.folder}: {error.strerror}"
             pytest.exit(message, pytest.ExitCode.USAGE_ERROR)
@@ -114,7 +113,7 @@ class Gate:
 
         terminalreporter.section("probegate")
         terminalreporter.write(render_summary(self.report, colour=terminalreporter.hasmarkup))
-        terminalreporter.write_line(f"report: {self.folder}")
+        terminalreporter.write_line(f"report: {self.folder / 'report.html'}")
         if self.red_claims:
             names = ", ".join(claim.id for claim in self.red_claims)
             message = f"The gate is red: {names}. A claim needs all its checks to run and pass."

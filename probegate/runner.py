@@ -9,11 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from probegate.assembly import Assembly
 from probegate.checks import registry
 from probegate.fixtures.experiment import Experiment, Options
+from probegate.fixtures.export import export_probe
 from probegate.fixtures.provenance import describe_run
 from probegate.probes.errors import ProbegateError, StudyError, TooLittleData
 from probegate.probes.study.loading import StudyFile, load_study
+from probegate.probes.study.registration import registration_of
 from probegate.probes.verdicts import (
     CheckResult,
     ClaimPlan,
@@ -21,9 +24,9 @@ from probegate.probes.verdicts import (
     Finding,
     Report,
     Verdict,
-    build_report,
     judge_claim,
 )
+from probegate.reports.files import remove_reports
 
 
 class StudyRunner:
@@ -43,12 +46,12 @@ class StudyRunner:
         claim = self.file.study.claims[name]
         return ClaimPlan(
             study=self.file.name,
-            study_file=str(self.file.path),
             id=name,
             kind=claim.kind,
             statement=claim.statement,
             expect=claim.expect,
             settings=claim.model_dump(mode="json", exclude={"kind", "statement", "expect"}),
+            registration=registration_of(self.file, self.experiment.lock, name),
             required_checks=list(self.checks[name]),
             deciding_check=registry.name_of(registry.built_in_checks(self.file.study, claim)[-1]),
         )
@@ -100,32 +103,55 @@ class StudyRunner:
         results = {check: self.result(claim, check) for check in self.checks[claim]}
         return judge_claim(self.plans[claim], results)
 
-    def provenance(self) -> dict[str, Any]:
-        seconds = {name: round(s, 3) for name, s in self.experiment.stopwatch.seconds.items()}
-        return self._description | {"seconds": seconds}
+    def declaration(self) -> list[dict[str, Any]]:
+        return [plan.to_dict() for plan in self.plans.values()]
+
+    def outcome(self, claim: str, check: str) -> dict[str, Any]:
+        """A check's result and all that a report needs with it, as plain JSON values."""
+        result, plan, probe = self.result(claim, check), self.plans[claim], None
+        if check == plan.deciding_check and result.verdict == plan.expect == "pass":
+            with self.experiment.stopwatch.stage("export"):
+                probe = export_probe(self.cases[claim])
+        seconds = {"seconds": dict(self.experiment.stopwatch.seconds)}
+        return {
+            "study_file": str(self.file.path),
+            "claim": claim,
+            "result": result.to_dict(),
+            "probe": probe,
+            "provenance": self._description | seconds,
+        }
 
     @cached_property
     def _description(self) -> dict[str, Any]:
-        return {"study_file": str(self.file.path)} | describe_run(self.experiment)
+        return describe_run(self.experiment)
 
 
 def run(
     study_path: str | Path,
     *,
+    report: str | Path | None = None,
     cache: str | Path | None = None,
     model: str | Path | None = None,
     device: str | None = None,
 ) -> Report:
-    """Runs every check of every claim, as pytest would, and writes nothing but the cache.
+    """Runs every check of every claim, as pytest would. Files are written only into `report`.
 
     Raises StudyError if the study, or a file or model that it names, cannot be used.
     """
+    if report is not None:
+        remove_reports(Path(report))
     options = Options(Path(cache) if cache else None, str(model) if model else None, device)
     runner = StudyRunner(load_study(study_path), options)
-    claims = [runner.judge(claim) for claim in runner.plans]
+    assembly = Assembly(Path(report or "."), {str(runner.file.path): runner.declaration()})
+    assembly.add(
+        runner.outcome(claim, check) for claim in runner.plans for check in runner.checks[claim]
+    )
     if isinstance(runner.obstacle, StudyError):
         raise StudyError(f"{runner.file.path.name}: {runner.obstacle}") from runner.obstacle
-    return build_report(claims, [runner.provenance()])
+    result = assembly.report()
+    if report is not None:
+        assembly.write(result)
+    return result
 
 
 def _recorded(name: str, finding: Finding) -> CheckResult:

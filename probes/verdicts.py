@@ -44,11 +44,15 @@ class CheckResult(Record):
     evidence: dict[str, Any] = {}
 
 
+class Registration(Record):
+    locked: str  # when, in ISO 8601
+    changes: list[str]
+
+
 class ClaimPlan(Record):
     """A claim as declared, with the checks that must all pass for it to stand."""
 
     study: str
-    study_file: str
     id: str
     kind: str
     statement: str
@@ -56,6 +60,7 @@ class ClaimPlan(Record):
     settings: dict[str, Any]
     required_checks: list[str]
     deciding_check: str
+    registration: Registration | None = None
 
 
 class ClaimResult(ClaimPlan):
@@ -95,7 +100,7 @@ def judge_claim(plan: ClaimPlan, results: Mapping[str, CheckResult]) -> ClaimRes
     )
     p_values = [check.evidence["p_value"] for check in checks if "p_value" in check.evidence]
     return ClaimResult(
-        **plan.model_dump(),
+        **plan.model_dump(include=set(ClaimPlan.model_fields)),
         verdict=worst.verdict,
         reason=worst.reason,
         green=worst.verdict == plan.expect,
@@ -117,7 +122,7 @@ def _holm(claim: ClaimResult, claims: Sequence[ClaimResult]) -> float | None:
     family = sorted(
         other.p_value
         for other in claims
-        if other.study_file == claim.study_file and other.p_value is not None
+        if other.study == claim.study and other.p_value is not None
     )
     steps = [(len(family) - rank) * p for rank, p in enumerate(family) if p <= claim.p_value]
     return min(1.0, max(steps))

@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from probegate.probes.verdicts import CheckResult, ClaimResult, Report, Verdict
+from probegate.reports.wording import brief, printable, registration, status
 
 _COLOURS = {
     Verdict.PASS: "green",
@@ -17,12 +18,7 @@ _COLOURS = {
     Verdict.FAIL: "red",
     Verdict.INVALID: "magenta",
 }
-_LONGEST_LIST = 30
-
-
-def printable(text: str) -> str:
-    """Users' text cannot move the cursor or colour the screen."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+_LONGEST_VALUE = 240
 
 
 def render_summary(report: Report, colour: bool = False) -> str:
@@ -34,6 +30,8 @@ def render_summary(report: Report, colour: bool = False) -> str:
         console.print(_heading(claim))
         if claim.statement:
             console.print(Text(printable(f"“{claim.statement}”")))
+        if claim.registration:
+            console.print(Text(printable(registration(claim))))
         table = Table(box=None, show_header=False)
         table.add_column(no_wrap=True)
         table.add_column(no_wrap=True)
@@ -41,7 +39,7 @@ def render_summary(report: Report, colour: bool = False) -> str:
         repeated = []
         for check in claim.checks:
             # A claim's own result is always shown; what an earlier line already said is not.
-            key = (claim.study_file, check.verdict, check.reason)
+            key = (claim.study, check.verdict, check.reason)
             if key in shown and not (check.name == claim.deciding_check and check.evidence):
                 repeated.append(check)
                 continue
@@ -64,12 +62,9 @@ def render_summary(report: Report, colour: bool = False) -> str:
 
 
 def _heading(claim: ClaimResult) -> Text:
-    verdict = claim.verdict.upper()
-    if claim.expect == "fail":
-        verdict = "REFUTED, as expected" if claim.green else f"{verdict}, but expected to fail"
     style = "green" if claim.green else "red"
     name = printable(f"{claim.study} / {claim.id} ({claim.kind}): ")
-    return Text.assemble((name, "bold"), (verdict, f"bold {style}"))
+    return Text.assemble((name, "bold"), (status(claim), f"bold {style}"))
 
 
 def explain_check(result: CheckResult) -> str:
@@ -84,10 +79,6 @@ def explain_check(result: CheckResult) -> str:
 
 
 def _brief(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_brief(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        if len(value) > _LONGEST_LIST or any(isinstance(item, dict) for item in value):
-            return f"({len(value)} entries in report.json)"
-        return "[" + ", ".join(map(_brief, value)) + "]"
-    return f"{value:.3g}" if isinstance(value, float) else repr(value)
+    is_table = isinstance(value, list) and any(isinstance(item, dict) for item in value)
+    text = brief(value)
+    return "(see report.html)" if is_table or len(text) > _LONGEST_VALUE else text

@@ -34,6 +34,15 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def run(pytester, private_cache, monkeypatch):
+    # pytester would unload what the inner run imported, which torch and scipy do not survive.
+    monkeypatch.setattr("_pytest.pytester.SysModulesSnapshot.restore", lambda self: None)
+    return lambda *args, **options: pytester.runpytest(
+        f"--probe-cache={private_cache}", *args, **options
+    )
+
+
 def pytest_terminal_summary(terminalreporter):
     reports = [*terminalreporter.getreports("passed"), *terminalreporter.getreports("failed")]
     rows = [value for r in reports for name, value in r.user_properties if name == "table_row"]

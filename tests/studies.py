@@ -94,5 +94,7 @@ def planted_study(folder, kind, claims, seed=0, prompts=200, **model_keys):
     tables = [("[model]", model | model_keys), ("[[data]]", data)]
     if kind != "template_locked" or any(claim["kind"] != "steers" for claim in claims.values()):
         tables.append(("[labels]", {"behaviour": "refusal", "max_new_tokens": 12}))
-    claims = {name: {"layer": SITE_LAYER} | claim for name, claim in claims.items()}
+    site = {"layer": SITE_LAYER}
+    steering = ("steers", "causal", "inert")
+    claims = {name: site | c if c["kind"] in steering else c for name, c in claims.items()}
     return write_study(folder, tables, claims, head=f"seed = {seed}")

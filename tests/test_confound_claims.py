@@ -86,7 +86,6 @@ def test_learned_passes_on_a_planted_circuit(tmp_path):
     study = planted_study(
         tmp_path, "lever", {"c": {"kind": "learned", "twins": 2} | QUICK}, prompts=160
     )
-    study.write_text(study.read_text().replace("layer = 2", ""))
     claim = first_claim(study)
     assert claim["verdict"] == "pass"
     assert len(set(check_of(claim, "untrained_twins")["evidence"]["rival_auroc"])) == 2

@@ -25,13 +25,6 @@ def own_registry(monkeypatch):
     monkeypatch.setattr(registry, "_registered", {kind: {} for kind in registry.KINDS})
 
 
-@pytest.fixture
-def run(pytester, private_cache, monkeypatch):
-    # pytester would unload what the inner run imported, which torch and scipy do not survive.
-    monkeypatch.setattr("_pytest.pytester.SysModulesSnapshot.restore", lambda self: None)
-    return lambda *args: pytester.runpytest(f"--probe-cache={private_cache}", *args)
-
-
 def report_in(pytester, folder="probe-report"):
     return json.loads((pytester.path / folder / "report.json").read_text())
 
@@ -171,3 +164,27 @@ def test_other_projects_runs_import_nothing_heavy(tmp_path):
         "    assert not {'torch', 'numpy', 'pydantic', 'transformers'} & set(sys.modules)\n"
     )
     subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize(
+    ("action", "workers"),
+    [("raise KeyboardInterrupt", "0"), ("os._exit(9)", "1")],
+    ids=["ctrl-c", "crash"],
+)
+def test_an_interrupted_run_replaces_a_green_report(action, workers, study, run, pytester):
+    assert run().ret == 0
+    pytester.makeconftest(
+        f"import os\ndef pytest_runtest_call(item):\n    if 'permutation[d]' in item.name: {action}"
+    )
+    assert run("-n", workers, no_reraise_ctrlc=True).ret != 0
+    assert verdicts(pytester)["d"] == "invalid"
+    assert "Red:" in (pytester.path / "probe-report" / "report.md").read_text()
+    assert not list(pytester.path.glob("probe-report/probes/*"))
+
+
+def test_studies_of_one_name_outside_the_root_folder_stay_apart(pytester, run, tmp_path):
+    green = array_study(tmp_path / "a", *planted_arrays())
+    red = array_study(tmp_path / "b", *planted_arrays(shifts=(0,)))
+    assert run(green, red, "--rootdir", pytester.path).ret == 1
+    claims = report_in(pytester)["claims"]
+    assert [(claim["study"], claim["green"]) for claim in claims] == [("a/x", True), ("b/x", False)]

@@ -97,7 +97,7 @@ def test_the_p_value_counts_ties_and_the_observation():
 
 def claim_with(verdicts, p=None, expect="pass"):
     names = ["a", "b"]
-    fields = {"study": "s", "study_file": "s", "id": "c", "kind": "decodable", "statement": ""}
+    fields = {"study": "s", "id": "c", "kind": "decodable", "statement": ""}
     plan = ClaimPlan(
         **fields, expect=expect, settings={}, required_checks=names, deciding_check="b"
     )

@@ -111,6 +111,11 @@ def test_ruling_out_random_directions_early_counts_as_trying_them_all(rate, tmp_
     assert case.random_rivals(rate) == sum(found >= rate for found in best)
 
 
+def test_a_vector_from_a_file_is_not_blamed_for_the_probes_lever(tmp_path):
+    np.save(tmp_path / "v.npy", np.eye(planted.WIDTH)[-1])
+    assert claim_on(tmp_path, "lever", INERT | {"direction": "v.npy"})["verdict"] == "pass"
+
+
 def test_a_null_without_a_positive_control_is_undetermined(tmp_path):
     claim = claim_on(tmp_path, "template_locked", {"kind": "inert"} | QUICK)
     assert claim["verdict"] == "inconclusive"

@@ -13,6 +13,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from probegate.probes.arrays import Floats, Ints
+from probegate.probes.data.files import file_hash
 from probegate.probes.errors import BrokenMeasurement, StudyError
 
 _SUFFIXES = (".npy", ".safetensors")
@@ -54,7 +55,7 @@ def open_activations(
     address: str, folder: Path, rows_in_files: int, used_rows: Ints
 ) -> Activations:
     """`address` is a file, a folder with a file for each layer, or a glob pattern."""
-    files = _files(address, folder)
+    files = activation_files(address, folder)
     try:
         arrays = [array for file in files for array in _arrays_in(file)]
     except (OSError, ValueError, EOFError, SafetensorError) as error:
@@ -67,17 +68,14 @@ def open_activations(
             f"[layers, rows, width]), but the data has {rows_in_files}"
         )
     rows = slice(None) if n_rows == len(used_rows) else used_rows
-    digest = hashlib.sha256()
-    for file in files:
-        with file.open("rb") as stream:
-            digest.update(file.name.encode() + hashlib.file_digest(stream, "sha256").digest())
+    digest = hashlib.sha256("".join(file.name + file_hash(file) for file in files).encode())
     readers: dict[int, Callable[[], Floats]] = {
         number: partial(lambda read: read()[rows], read) for number, read in layers.items()
     }
     return Activations(readers, width, digest.hexdigest(), address)
 
 
-def _files(address: str, folder: Path) -> list[Path]:
+def activation_files(address: str, folder: Path) -> list[Path]:
     path = folder / Path(address).expanduser()
     if path.is_dir():
         files = [file for file in path.iterdir() if file.suffix in _SUFFIXES]

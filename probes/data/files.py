@@ -36,6 +36,11 @@ def public_name(address: str) -> str:
     return re.sub(r"(?<=://)[^/]*@", "", address.partition("?")[0], count=1)
 
 
+def file_hash(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
 def fetch(address: str, folder: Path) -> DataFile:
     name = public_name(address)
     try:

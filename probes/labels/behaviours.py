@@ -17,7 +17,7 @@ from probegate.probes.labels import refusal
 
 REGEX_SECONDS = 1.0
 _THINK = "<think>"
-_FUNCTION = re.compile(r"([A-Za-z_][\w.]*):([A-Za-z_]\w*)")
+FUNCTION_REFERENCE = re.compile(r"([A-Za-z_][\w.]*):([A-Za-z_]\w*)")
 # Without these, more text cannot undo a match that has already ended.
 _LOOKS_AHEAD = re.compile(r"\(\?[=!>]|\$|[+*?}]\+")
 _REFUSAL_CLASSES = {"refuse": True, "comply": False, "ambiguous": None}
@@ -62,7 +62,7 @@ def resolve_behaviour(name: str, folder: Path) -> Behaviour:
             f"labels.behaviour: {name!r} would be searched for as a regex. Did you mean "
             f"{close[0]!r}? If you do mean the regex, write '(?:{name})'."
         )
-    if reference := _FUNCTION.fullmatch(name):
+    if reference := FUNCTION_REFERENCE.fullmatch(name):
         return _from_function(_import(reference[1], reference[2], folder), name)
     return _from_regex(name)
 
@@ -94,8 +94,12 @@ def _from_regex(pattern: str) -> Behaviour:
     )
 
 
+def module_beside(name: str, folder: Path) -> Path:
+    return folder.joinpath(*name.split(".")).with_suffix(".py")
+
+
 def _import(module_name: str, function_name: str, folder: Path) -> Callable[[str], Any]:
-    file = folder.joinpath(*module_name.split(".")).with_suffix(".py")
+    file = module_beside(module_name, folder)
     try:
         # By path, so that two studies may each have a labels.py of their own.
         if file.is_file():

@@ -1,26 +1,20 @@
 """Unit directions in raw activation space, pointing towards the positive class."""
 
 import numpy as np
-import torch
 
 from probegate.probes.arrays import Arrays, Floats
 from probegate.probes.errors import BrokenMeasurement
-from probegate.probes.fitting.held_out import Scaler
-from probegate.probes.fitting.probes import Probe, Training
+from probegate.probes.fitting.deployment import fit_raw
+from probegate.probes.fitting.probes import Probe
 
 
 def fit_directions(features: Floats, labels: Floats, probe: Probe) -> Arrays:
     """`probe`, `top_k` and `mean_difference`, not yet of unit length, from training rows."""
-    values = torch.from_numpy(features)[None]
-    present = torch.ones(1, len(features))
-    scaler = Scaler.fit(values, present)
-    training = Training(scaler(values), present, torch.from_numpy(labels)[None, None])
+    if (features == features[0]).all():
+        raise BrokenMeasurement("The layer is the same in every prompt, so it has no direction.")
     directions = {"mean_difference": features[labels == 1].mean(0) - features[labels == 0].mean(0)}
     for name, kind in (("probe", probe.kind), ("top_k", "top_k")):
-        (fit,) = Probe(kind, (max(probe.C),), probe.k).fit_linear(training)
-        directions[name] = (fit.coef * scaler.scale)[0, 0].float().numpy()
-    if not scaler.scale.any():
-        raise BrokenMeasurement("The layer is the same in every prompt, so it has no direction.")
+        directions[name] = fit_raw(features, labels, Probe(kind, (max(probe.C),), probe.k)).weight
     return directions
 
 

@@ -10,6 +10,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from probegate.probes.data.files import public_name
 from probegate.probes.errors import StudyError, nearest
 from probegate.probes.study.schema import Study
 
@@ -39,6 +40,13 @@ class StudyFile:
     @property
     def folder(self) -> Path:
         return self.path.parent
+
+    def settings(self) -> dict[str, Any]:
+        """Every key with its default filled in, and no credential in any address."""
+        settings = self.study.model_dump(mode="json")
+        for source in settings["data"]:
+            source["path"] = public_name(source["path"])
+        return settings
 
 
 def load_study(path: str | Path) -> StudyFile:

@@ -1,5 +1,6 @@
 """The tables of a study file, claims aside."""
 
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, StrictBool, StrictInt, model_validator
@@ -16,6 +17,12 @@ class ModelSection(Template):
     revision: str | None = None
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     trust_remote_code: StrictBool = False
+
+    def replaced_by(self, name: str | None, folder: Path) -> tuple[Self, Path]:
+        """The model to use and the folder that its name is relative to, given --probe-model."""
+        if name is None:
+            return self, folder
+        return self.model_copy(update={"name": name, "revision": None}), Path.cwd()
 
 
 class ActivationsSection(Section):

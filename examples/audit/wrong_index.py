@@ -1,0 +1,63 @@
+"""Captures activations twice, with the layer-probe write-up's token index and the right one.
+
+usage: python wrong_index.py MODEL PROMPTS.csv FOLDER   (the CSV has columns text and label)
+"""
+
+import csv
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+STUDY = """\
+[activations]
+path = "{name}.npy"
+
+[[data]]
+path = "prompts.csv"
+text = "text"
+label = "label"
+
+[claims.headline]
+kind = "saturates"
+statement = "The embedding alone carries the label."
+by_layer = 0
+C = 1.0
+"""
+
+
+@torch.inference_mode()
+def capture(model, tokenizer, texts):
+    wrong, right = [], []
+    for start in range(0, len(texts), 16):
+        chats = [[{"role": "user", "content": text}] for text in texts[start : start + 16]]
+        batch = tokenizer.apply_chat_template(
+            chats, add_generation_prompt=True, padding=True, return_tensors="pt"
+        )
+        states = torch.stack(model.get_decoder()(**batch, output_hidden_states=True).hidden_states)
+        index = batch.attention_mask.sum(dim=1) - 1  # the last token only under right padding
+        wrong.append(states[:, range(len(chats)), index].float())
+        right.append(states[:, :, -1].float())
+    return {"wrong_index": torch.cat(wrong, dim=1), "right_index": torch.cat(right, dim=1)}
+
+
+def main(name, prompts, folder):
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    with Path(prompts).open(encoding="utf-8", newline="") as stream:
+        texts = [row["text"] for row in csv.DictReader(stream)]
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copy(prompts, folder / "prompts.csv")
+    for index, states in capture(
+        AutoModelForCausalLM.from_pretrained(name), tokenizer, texts
+    ).items():
+        np.save(folder / f"{index}.npy", states.numpy())
+        (folder / f"{index}.study.toml").write_text(STUDY.format(name=index))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,112 @@
+"""Is a report complete, green, and made from the files as they are now?"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from probegate.checks import registry
+from probegate.fixtures.inputs import other_file_hashes
+from probegate.probes.data.files import fetch, file_hash
+from probegate.probes.errors import StudyError
+from probegate.probes.models.locating import locate_model
+from probegate.probes.study.loading import StudyFile, load_study
+from probegate.probes.study.registration import differences
+from probegate.probes.study.schema import ModelSection
+from probegate.probes.verdicts import ClaimResult, Report, judge_claim
+from probegate.reports.files import JSON_NAME, LATEX_NAME
+from probegate.reports.latex import render_latex
+
+
+def read_report(folder: Path) -> Report:
+    try:
+        return Report.model_validate_json((folder / JSON_NAME).read_bytes())
+    except OSError as error:
+        raise StudyError(
+            f"there is no {JSON_NAME} in {folder}: no run has finished there"
+        ) from error
+    except ValidationError as error:
+        raise StudyError(f"{folder / JSON_NAME} is not a probegate report") from error
+
+
+def problems_with(report: Report, folder: Path, model: str | None = None) -> list[str]:
+    """`model` stands in for the studies' own, as --probe-model did in the run."""
+    problems = [] if report.claims else ["the report holds no claim"]
+    problems += [
+        f"claim {claim.study}/{claim.id} is not green: {judged.verdict}. {judged.reason}"
+        for claim in report.claims
+        if not (judged := _judged_again(claim)).green
+    ]
+    if problems:
+        return problems
+    if {claim.study for claim in report.claims} != {
+        study.get("study") for study in report.provenance
+    }:
+        return ["the report does not say how all of its claims were run"]
+    for record in report.provenance:
+        try:
+            file = load_study(folder / record["study_file"])
+            changes = [*_gaps(report, record, file), *_changes(record, file, model)]
+        except StudyError as error:
+            changes = [str(error)]
+        except KeyError as error:
+            changes = [f"the report lacks {error}"]
+        problems += [f"{record['study']}: {change}" for change in changes]
+    latex = folder / LATEX_NAME
+    if not problems and (not latex.is_file() or latex.read_text("utf-8") != render_latex(report)):
+        problems.append(f"{LATEX_NAME} is missing, or does not match {JSON_NAME}")
+    return problems
+
+
+def _judged_again(claim: ClaimResult) -> ClaimResult:
+    return judge_claim(claim, {check.name: check for check in claim.checks})
+
+
+def _gaps(report: Report, record: dict[str, Any], file: StudyFile) -> Iterator[str]:
+    reported = {claim.id: claim for claim in report.claims if claim.study == record["study"]}
+    for name, claim in file.study.claims.items():
+        if name not in reported:
+            yield f"claim {name} is not in the report"
+        elif absent := set(registry.checks_for(file.study, claim)) - set(
+            reported[name].required_checks
+        ):
+            yield f"claim {name} has not met the check {min(absent)}"
+
+
+def _changes(record: dict[str, Any], file: StudyFile, model: str | None) -> Iterator[str]:
+    study, settings = file.study, file.settings()
+    if changed := differences(record["settings"], settings):
+        yield from changed
+        return
+    for source, recorded in zip(study.data, record["data"], strict=True):
+        if fetch(source.path, file.folder).sha256 != recorded["sha256"]:
+            yield f"the data in {recorded['path']} has changed"
+    yield from _changed_files("", record["files"], other_file_hashes(file))
+    if study.model is not None:
+        section, folder = study.model.replaced_by(model, file.folder)
+        if section.name != record["model"]["name"]:
+            yield (
+                f"the report was made on model {record['model']['name']!r}, not on "
+                f"{section.name!r}. If that is meant, pass the same --probe-model to verify"
+            )
+        else:
+            yield from _model_changes(record["model"], section, folder)
+    if judge := record.get("labels", {}).get("judge"):
+        yield from _model_changes(judge, ModelSection(name=judge["name"]), file.folder)
+
+
+def _model_changes(recorded: dict[str, Any], section: ModelSection, folder: Path) -> Iterator[str]:
+    files = locate_model(section, folder)
+    if files.commit != recorded["revision"]:
+        yield f"model {section.name} was at {recorded['revision']}, and is now at {files.commit}"
+    elif files.commit is None:
+        hashes = {path.name: file_hash(path) for path in files.local_files()}
+        yield from _changed_files(f"model {section.name}: ", recorded["files"], hashes)
+
+
+def _changed_files(owner: str, old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
+    for name in sorted(old | new):
+        if old.get(name) != new.get(name):
+            event = "is gone" if name not in new else "is new" if name not in old else "has changed"
+            yield f"{owner}{name} {event}"

@@ -1,0 +1,48 @@
+"""One probe fitted for use, with thresholds chosen on rows that it never saw."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from probegate.probes.arrays import Bools, Floats
+from probegate.probes.fitting.held_out import Scaler
+from probegate.probes.fitting.probes import Probe, Training
+
+ERROR_RATE = 0.05
+
+
+@dataclass(frozen=True)
+class RawProbe:
+    """Its logit is `activations @ weight + bias`, with no scaling to be done."""
+
+    weight: Floats
+    bias: float
+
+
+def fit_raw(features: Floats, labels: Floats, probe: Probe) -> RawProbe:
+    """`probe` has one value of C."""
+    values, present = torch.from_numpy(features)[None], torch.ones(1, len(features))
+    scaler = Scaler.fit(values, present)
+    (fit,) = probe.fit_linear(
+        Training(scaler(values), present, torch.from_numpy(labels)[None, None])
+    )
+    weight = (fit.coef * scaler.scale)[0, 0].double()
+    centre = (scaler.origin.double() + scaler.mean)[0, 0]
+    return RawProbe(weight.float().numpy(), float(fit.intercept[0, 0] - weight @ centre))
+
+
+def thresholds(logits: Floats, is_positive: Bools) -> tuple[float | None, float | None]:
+    """Logits below which a row counts as negative, and above which as positive.
+
+    Each is a conformal bound, so that a new row of the other class crosses it at most 5% of the
+    time. With under 19 rows of that class there is no such bound, and it is None.
+    """
+
+    def bound(values: Floats) -> float:
+        rank = int(ERROR_RATE * (len(values) + 1) + 1e-9)
+        return float(np.sort(values)[rank - 1]) if rank else -np.inf
+
+    low, high = bound(logits[is_positive]), -bound(-logits[~is_positive])
+    low, high = min(low, high), max(low, high)  # a gap between the classes is left undecided
+    return low if np.isfinite(low) else None, high if np.isfinite(high) else None

@@ -1,0 +1,79 @@
+"""Pre-registration: a claim's definition is locked, and any later change to it is on record."""
+
+import json
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from probegate.probes.errors import StudyError
+from probegate.probes.study.loading import StudyFile
+from probegate.probes.verdicts import Registration
+
+
+class LockedClaim(BaseModel):
+    locked: str
+    definition: dict[str, Any]
+
+
+class Lock(BaseModel):
+    format: Literal[1] = 1
+    claims: dict[str, LockedClaim] = {}
+
+
+def lock_path(file: StudyFile) -> Path:
+    return file.path.with_suffix(".lock")
+
+
+def read_lock(file: StudyFile) -> Lock:
+    path = lock_path(file)
+    try:
+        return Lock.model_validate_json(path.read_text("utf-8-sig")) if path.exists() else Lock()
+    except (OSError, UnicodeDecodeError, ValidationError) as error:
+        raise StudyError(f"{path.name} is damaged; restore it from version control") from error
+
+
+def lock_claims(file: StudyFile) -> list[str]:
+    """Locks the claims that are not locked yet, and returns their names."""
+    lock, now = read_lock(file), datetime.now(UTC).isoformat(timespec="seconds")
+    new = [name for name in file.study.claims if name not in lock.claims]
+    for name in new:
+        lock.claims[name] = LockedClaim(locked=now, definition=_definition(file, name))
+    if new:
+        partial = lock_path(file).with_suffix(".partial")
+        partial.write_text(lock.model_dump_json(indent=1) + "\n", encoding="utf-8")
+        partial.replace(lock_path(file))
+    return new
+
+
+def registration_of(file: StudyFile, lock: Lock, name: str) -> Registration | None:
+    if (entry := lock.claims.get(name)) is None:
+        return None
+    changes = differences(entry.definition, _definition(file, name))
+    return Registration(locked=entry.locked, changes=changes)
+
+
+def _definition(file: StudyFile, name: str) -> dict[str, Any]:
+    """The claim, and all else in the study that could be adjusted to change its verdict."""
+    settings = file.settings()
+    del settings["marks"]
+    return settings | {"claims": {name: settings["claims"][name]}}
+
+
+def differences(old: Any, new: Any, where: str = "") -> list[str]:
+    if old == new:
+        return []
+    if isinstance(old, dict) and isinstance(new, dict):
+        keys = dict.fromkeys([*old, *new])
+        parts = [(old.get(key), new.get(key), f"{where}.{key}".lstrip(".")) for key in keys]
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        parts = [(*pair, f"{where}[{i}]") for i, pair in enumerate(zip(old, new, strict=True), 1)]
+    elif isinstance(old, dict) or isinstance(new, dict):
+        return [
+            f"{where} was {'added' if old is None else 'removed' if new is None else 'changed'}"
+        ]
+    else:
+        was, now = (json.dumps(value, ensure_ascii=False)[:200] for value in (old, new))
+        return [f"{where} was {was} and is now {now}"]
+    return [change for part in parts for change in differences(*part)]

@@ -1,0 +1,93 @@
+"""The words and number formats that every report shares."""
+
+from typing import Any
+
+from probegate.probes.verdicts import ClaimResult, Report, Verdict
+
+_MEANINGS = {
+    Verdict.PASS: "The evidence supports this claim.",
+    Verdict.FAIL: "The evidence contradicts this claim.",
+    Verdict.INCONCLUSIVE: "The data cannot tell whether this claim holds.",
+    Verdict.INVALID: "This claim was not validly measured.",
+}
+
+
+def printable(text: str) -> str:
+    """Users' text cannot move a cursor, colour a screen or reverse a line."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def status(claim: ClaimResult) -> str:
+    """Never a bare "pass" for a claim that is recorded as refuted."""
+    if claim.expect == "pass":
+        return claim.verdict.upper()
+    return (
+        "REFUTED, as expected" if claim.green else f"{claim.verdict.upper()}, but expected to fail"
+    )
+
+
+def meaning(claim: ClaimResult) -> str:
+    if claim.expect == "fail" and claim.verdict is Verdict.PASS:
+        return "The study records this claim as refuted, but the evidence does not refute it."
+    return _MEANINGS[claim.verdict]
+
+
+def headline(report: Report) -> str:
+    total, red = len(report.claims), sum(not claim.green for claim in report.claims)
+    if not report.green:
+        return f"Red: {red} of {total} claims not as declared"
+    refuted = sum(claim.expect == "fail" for claim in report.claims)
+    return f"Green: {total - refuted} supported" + (
+        f", {refuted} refuted as declared" * (refuted > 0)
+    )
+
+
+def registration(claim: ClaimResult) -> str:
+    if claim.registration is None:
+        return ""
+    changes = "; ".join(claim.registration.changes)
+    since = f"CHANGED since: {changes}" if changes else "unchanged since"
+    return f"Locked on {claim.registration.locked[:10]}, and {since}."
+
+
+def brief(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key!r}: {brief(item)}" for key, item in value.items()) or "none"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(brief, value)) + "]"
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+    return "none" if value is None else repr(value) if isinstance(value, str) else str(value)
+
+
+def reproducibility(study: dict[str, Any]) -> list[tuple[str, str]]:
+    """What is needed to repeat a study, as rows of a table."""
+    rows = [("Study", f"{study['study_file']} (SHA-256 {study['study_sha256'][:12]})")]
+    if model := study.get("model"):
+        revision = model["revision"] or f"local, files {model['weights_id'][:12]}"
+        rows += [("Model", model["name"]), ("Revision", revision), ("Dtype", model["dtype"])]
+    for file in study.get("data", []):
+        size = f"{file['rows_used']:,} of {file['rows']:,} rows"
+        rows.append(("Data", f"{file['path']}, {size} (SHA-256 {file['sha256'][:12]})"))
+    rows += [
+        ("File", f"{name} (SHA-256 {sha[:12]})") for name, sha in study.get("files", {}).items()
+    ]
+    if labels := study.get("labels"):
+        counts = ", ".join(f"{count:,} {name}" for name, count in labels["counts"].items())
+        rows.append(
+            ("Labels", f"{counts}; greedy, up to {labels['decoding']['max_new_tokens']} tokens")
+        )
+    rows += [("Seed", str(study["seed"])), ("Run at", study["started"])]
+    if git := study["git"]:
+        rows.append(("Git commit", git["commit"] + " with changes" * git["uncommitted_changes"]))
+    if hardware := study.get("hardware"):
+        rows.append(
+            (
+                "Hardware",
+                f"{hardware['device']} ({hardware['name']}), {hardware['threads']} threads",
+            )
+        )
+    rows.append(("Versions", ", ".join(f"{name} {v}" for name, v in study["versions"].items())))
+    if dropped := study.get("dropped_claims"):
+        rows.append(("Locked, then dropped", ", ".join(dropped)))
+    return rows
