@@ -11,7 +11,7 @@ _RATIOS = pytest.StashKey[list]()
 def versus(benchmark, request):
     """Times both, after a warm-up of ours. A baseline run on 1/`scale` of the work is scaled up."""
 
-    def compare(ours, baseline, target, scale=1, rounds=2):
+    def compare(ours, baseline, target, scale=1, rounds=1):
         result = benchmark.pedantic(ours, rounds=rounds, warmup_rounds=1)
         if benchmark.disabled:
             pytest.skip("pytest-benchmark is off; under xdist, pass -n0")

@@ -1,33 +1,56 @@
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import probegate
 from benchmarks import inputs
+from probegate.probes.hardware import choose_device
 
 
 @torch.inference_mode()
-def plain_loop(model, tokenizer, prompts):
-    states = [
-        torch.stack(
-            [layer[:, -1] for layer in model(**batch, output_hidden_states=True).hidden_states]
-        )
-        for batch in inputs.padded_batches(model, tokenizer, prompts)
-    ]
+def plain_loop(model, tokenizer, prompts, network=None):
+    states = []
+    for batch in inputs.padded_batches(model, tokenizer, prompts):
+        layers = (network or model)(**batch, output_hidden_states=True).hidden_states
+        states.append(torch.stack([layer[:, -1] for layer in layers]))
     return torch.cat(states, dim=1).cpu().numpy()
 
 
-@pytest.mark.parametrize("source", ["bundled", "alpaca"])
-def test_capture(source, versus, request):
+def sorted_loop(model, tokenizer, prompts):
+    """Also without the LM head."""
+    order = np.argsort(
+        [len(tokenizer.apply_chat_template(inputs.as_chat(p)).input_ids) for p in prompts]
+    )
+    states = plain_loop(model, tokenizer, [prompts[row] for row in order], model.get_decoder())
+    return states[:, np.argsort(order)]
+
+
+def prompts_of(source, request):
+    if source == "32 short":
+        return inputs.bundled_prompts(32)
+    shared = request.getfixturevalue("shared_data")
+    if source == "256 short":
+        return inputs.alpaca_prompts(shared, 256)
+    return inputs.transcripts(shared, 32)
+
+
+@pytest.mark.parametrize(
+    ("source", "baseline", "target"),
+    [
+        ("32 short", plain_loop, 3.5),
+        ("256 short", plain_loop, 3.5),
+        ("256 short", sorted_loop, 2),
+        ("32 transcripts, no shared prefix", sorted_loop, 1),
+    ],
+)
+def test_capture(source, baseline, target, versus, request):
     model, tokenizer = inputs.small_model()
-    if source == "bundled":
-        prompts = inputs.bundled_prompts(32)
-    else:
-        prompts = inputs.alpaca_prompts(request.getfixturevalue("shared_data"), 256)
+    prompts = prompts_of(source, request)
     ours, plain = versus(
         lambda: probegate.extract(model, tokenizer, prompts),
-        lambda: plain_loop(model, tokenizer, prompts),
-        target=3,
+        lambda: baseline(model, tokenizer, prompts),
+        target,
     )
     # transformers reports the last layer after the final norm.
     last = model.model.norm(torch.from_numpy(ours[-1]).to(model.device))
@@ -35,3 +58,26 @@ def test_capture(source, versus, request):
     error = np.linalg.norm(ours - plain, axis=2) / np.linalg.norm(plain, axis=2)
     print(f"largest relative error {error.max():.1e}")
     assert error.max() < 1e-4
+
+
+def test_capture_against_lmprobe(versus, shared_data):
+    extraction = pytest.importorskip("lmprobe.extraction")
+    model = AutoModelForCausalLM.from_pretrained(inputs.SMALL_MODEL, dtype=torch.float32)
+    model, tokenizer = model.to(choose_device()), AutoTokenizer.from_pretrained(inputs.SMALL_MODEL)
+    prompts = inputs.alpaca_prompts(shared_data, 128)
+    texts = [
+        tokenizer.apply_chat_template(
+            inputs.as_chat(prompt), add_generation_prompt=True, tokenize=False
+        )
+        for prompt in prompts
+    ]
+    peer = extraction.ActivationExtractor(
+        inputs.SMALL_MODEL, device=str(model.device), layers="all", batch_size=16, backend="local"
+    )
+    peer.extract(texts[:2])  # loads its model
+    ours, (states, mask) = versus(
+        lambda: probegate.extract(model, tokenizer, prompts), lambda: peer.extract(texts), target=2
+    )
+    last = mask.cumsum(dim=1).argmax(dim=1)
+    first_block = states[range(len(prompts)), last, : ours.shape[2]].cpu()
+    np.testing.assert_allclose(ours[1], first_block, atol=1e-3)

@@ -6,7 +6,7 @@ from probegate.probes.verdicts import Finding
 def test_bootstrap(case: ProbeCase[ProbeClaim]) -> Finding:
     """The 95% interval of the held-out AUROC, from resampling whole groups, lies above min_auroc.
     The check fails if it lies below."""
-    floor, interval = case.floor, case.bootstrap.interval(case.best_draws)
+    floor, interval = case.floor, case.chosen_interval(case.bootstrap.interval)
     evidence = {
         "auroc": interval.estimate,
         "interval": interval.bounds,

@@ -23,8 +23,8 @@ def test_held_out_sources(case: GeneralizesCase) -> Finding:
     }
     name = sources[worst].name
     reason = (
-        f"On {name!r}, the worst of {len(sources)} unseen sources, {case.metric} is "
-        f"{intervals[worst]}; over {floor:g} is claimed."
+        f"{case.metric} is {intervals[worst]} on {name!r}, the worst unseen source; "
+        f"over {floor:g} is claimed."
     )
     advice = f"The probe learns something that does not hold in {name!r}: narrow the claim."
     if verdict != "fail":

@@ -14,7 +14,7 @@ def test_layer_sweep(case: ProbeCase[ProbeClaim]) -> Finding:
     interval of every layer is below min_auroc."""
     floor = case.floor
     curve = [case.bootstrap.interval(draws) for draws in case.layer_draws]
-    overall = case.bootstrap.interval(case.best_draws)
+    overall = case.chosen_interval(case.bootstrap.interval)
     peak = int(np.argmax([interval.estimate for interval in curve]))
     baselines = {name: float(case.probing.auroc(scores)) for name, scores in case.surface.items()}
     evidence = {
@@ -70,5 +70,5 @@ def _linear_comparison(case: ProbeCase[ProbeClaim]) -> dict[str, Any]:
     sweep, probing = case.linear_sweep(), case.probing
     curve = [probing.auroc(probing.select(sweep, [view]).scores) for view in range(len(sweep))]
     linear = case.bootstrap.draws(probing.select(sweep).scores)
-    gain = case.bootstrap.difference(case.best_draws - linear)
+    gain = case.gain_over(linear)
     return {"linear_auroc": curve, "gain_over_linear": gain.estimate, "gain_interval": gain.bounds}

@@ -10,8 +10,8 @@ def test_localization(case: LocalizedCase) -> Finding:
     k, margin, bootstrap = case.claim.k, case.claim.margin, case.bootstrap
     scores = case.capacity([k])
     random = case.probing.auroc(scores["random"][0])
-    gap = bootstrap.difference(
-        case.best_draws - bootstrap.draws(scores["random"][0]),
+    gap = case.gain_over(
+        bootstrap.draws(scores["random"][0]),
         other_error=float(random.std(ddof=1) / np.sqrt(len(random))),  # from drawing only 50 sets
     )
     evidence = {

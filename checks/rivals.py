@@ -12,7 +12,7 @@ def beat_every_rival(
 ) -> Finding:
     names, bootstrap = list(rivals), case.bootstrap
     draws = [bootstrap.draws(scores) for scores in rivals.values()]
-    gains = [bootstrap.difference(case.best_draws - rival) for rival in draws]
+    gains = list(map(case.gain_over, draws))
     wide = [bootstrap.difference(case.best_draws - rival, TAIL / len(names)) for rival in draws]
     verdict, closest = weakest_link(gains, wide, margin)
     evidence = {

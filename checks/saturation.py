@@ -1,5 +1,8 @@
+from functools import partial
+
 from probegate.fixtures.case import ProbeCase
-from probegate.probes.statistics.intervals import TAIL, weakest_link
+from probegate.probes.arrays import Floats
+from probegate.probes.statistics.intervals import TAIL, Interval, weakest_link
 from probegate.probes.study.claims import Saturates
 from probegate.probes.verdicts import Finding
 
@@ -13,9 +16,12 @@ def test_saturation(case: ProbeCase[Saturates]) -> Finding:
     n_early = sum(layer <= last for layer in case.layers)
     early = bootstrap.draws(case.probing.select(case.sweep, range(n_early)).scores)
     deeper, deeper_draws = case.layers[n_early:], case.layer_draws[n_early:]
-    surplus = [(early - 0.5) - share * (draws - 0.5) for draws in deeper_draws]
-    intervals = [bootstrap.difference(draws) for draws in surplus]
-    wide = [bootstrap.difference(draws, TAIL / len(deeper)) for draws in surplus]
+
+    def surplus(deep: Floats, shallow: Floats, tail: float) -> Interval:
+        return bootstrap.difference((shallow - 0.5) - share * (deep - 0.5), tail)
+
+    intervals = [case.chosen_interval(partial(surplus, d), early, n_early) for d in deeper_draws]
+    wide = [surplus(draws, early, TAIL / len(deeper)) for draws in deeper_draws]
     verdict, rival = weakest_link(intervals, wide, 0)
     evidence = {
         "by_layer": last,

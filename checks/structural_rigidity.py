@@ -5,6 +5,7 @@ import numpy as np
 
 from probegate.fixtures.rigidity_sweep import CONTROL_OF, Cell, InertCase
 from probegate.probes.arrays import Floats
+from probegate.probes.statistics.intervals import Interval
 from probegate.probes.statistics.rates import mean_interval, rate_interval
 from probegate.probes.steering.flips import Outcomes, shortened
 from probegate.probes.steering.hook_log import amplitude
@@ -54,6 +55,10 @@ def test_structural_rigidity(case: InertCase) -> Finding:
             f"{math.ceil(1.6 * needed)} if one does. Add data and raise prompts."
         )
         return Finding("inconclusive", reason, evidence, advice)
+    if _is_unreadable(case, cells):
+        reason = "Nothing flips, but the direction garbles the text, which could hide a flip."
+        advice = "Read the sweep's outputs, and add smaller alphas at which the text stays natural."
+        return Finding("inconclusive", reason, evidence, advice)
     mechanism, how = _mechanism(case)
     bound = f"The flip rate is below {rates[loosest].upper:.3f} at every α"
     reason = f"Mechanism: {mechanism}. {bound}; {how}."
@@ -65,17 +70,30 @@ def test_structural_rigidity(case: InertCase) -> Finding:
     return Finding("pass", reason, evidence | {"mechanism": mechanism})
 
 
-def _lever(case: InertCase, cells: list[Cell]) -> str | None:
-    def share_flipped(direction: str) -> Floats:
-        """For each prompt, over all α."""
-        flips = [cell.outcomes.flipped for cell in case.cells if cell.direction == direction]
-        return np.asarray(np.concatenate(flips).reshape(len(case.claim.alphas), -1).mean(axis=0))
+def _excess(case: InertCase, direction: str, outcome: str) -> Interval:
+    """How much more often than its random control a direction has an outcome, over all α."""
 
-    for direction, control in CONTROL_OF.items():
+    def by_prompt(name: str) -> Floats:
+        found = [getattr(cell.outcomes, outcome) for cell in case.cells if cell.direction == name]
+        return np.asarray(np.concatenate(found).reshape(len(case.claim.alphas), -1).mean(axis=0))
+
+    excess = by_prompt(direction) - by_prompt(CONTROL_OF[direction])
+    return mean_interval(excess, _TAIL / len(CONTROL_OF))
+
+
+def _is_unreadable(case: InertCase, cells: list[Cell]) -> bool:
+    """Garbled text is no flip, but neither does it show that the behaviour stayed as it was."""
+    gentlest = [cell for cell in cells if abs(cell.alpha) == case.claim.alphas[0]]
+    return any(cell.outcomes.garbled.mean() > case.claim.margin for cell in gentlest) or any(
+        _excess(case, direction, "garbled").lower > 0 for direction in CONTROL_OF
+    )
+
+
+def _lever(case: InertCase, cells: list[Cell]) -> str | None:
+    for direction in CONTROL_OF:
         own = [cell for cell in cells if cell.direction == direction]
         bounds = [rate_interval(cell.outcomes.flipped, _TAIL / len(cells)).lower for cell in own]
-        excess = share_flipped(direction) - share_flipped(control)
-        gain = mean_interval(excess, _TAIL / len(CONTROL_OF))
+        gain = _excess(case, direction, "flipped")
         if max(bounds) > case.claim.margin and gain.lower > 0:
             strongest = _describe(own[int(np.argmax(bounds))])
             return (

@@ -1,6 +1,7 @@
 """The `probegate` command. Each subcommand imports only what it needs."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -24,12 +25,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
     lock.add_argument("study", type=Path)
     lock.set_defaults(run=_lock)
 
+    prepare = commands.add_parser(
+        "prepare", help="fill the cache with labels and activations; shards under torchrun"
+    )
+    prepare.add_argument("study", type=Path)
+    prepare.add_argument("--probe-cache", metavar="DIR", type=Path, help="as for pytest")
+    prepare.add_argument("--probe-model", metavar="NAME_OR_DIR", help="as for pytest")
+    prepare.add_argument("--probe-device", metavar="DEVICE", help="as for pytest")
+    prepare.set_defaults(run=_prepare)
+
     verify = commands.add_parser("verify", help="is a report green, and made from today's files?")
     verify.add_argument("folder", metavar="DIR", type=Path, nargs="?", default="probe-report")
     verify.add_argument("--probe-model", metavar="NAME_OR_DIR", help="as given to pytest")
     verify.set_defaults(run=_verify)
 
     options = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # users' text, in an ASCII locale
     try:
         return int(options.run(options))
     except (ProbegateError, OSError) as error:
@@ -55,6 +67,15 @@ def _lock(options: argparse.Namespace) -> int:
         print(f"Locked {', '.join(names)}. Commit {lock_path(file).name} before the first run.")
     else:
         print("Every claim is locked already; a lock is never replaced.")
+    return 0
+
+
+def _prepare(options: argparse.Namespace) -> int:
+    from probegate.sharding import prepare_share
+
+    print(
+        prepare_share(options.study, options.probe_cache, options.probe_model, options.probe_device)
+    )
     return 0
 
 

@@ -1,18 +1,20 @@
 """A study file as pytest tests: one for each check of each claim."""
 
 import json
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
 import torch
+from joblib import cpu_count
+from threadpoolctl import threadpool_limits
 
 from probegate.fixtures.experiment import Experiment, Options
 from probegate.gate import Gate
 from probegate.probes import progress
 from probegate.probes.errors import StudyError
+from probegate.probes.hardware import device_of_worker
 from probegate.probes.study.loading import load_study
 from probegate.probes.verdicts import Verdict
 from probegate.reports.terminal import explain_check
@@ -23,19 +25,22 @@ _RUNNERS = pytest.StashKey[dict[Path, StudyRunner]]()
 
 def _runner_for(config: pytest.Config, path: Path) -> StudyRunner:
     runners = config.stash.setdefault(_RUNNERS, {})
+    worker = getattr(config, "workerinput", None)
     if not runners:
         progress.stream = Gate.of(config).terminal
         config.add_cleanup(lambda: setattr(progress, "stream", None))
-        if workers := getattr(config, "workerinput", {}).get("workercount"):
-            torch.set_num_threads(
-                max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // workers))
-            )
+        if worker:
+            share = max(1, cpu_count() // worker["workercount"])
+            torch.set_num_threads(min(torch.get_num_threads(), share))
+            threadpool_limits(share, user_api="blas")
     if path not in runners:
-        cache = config.getoption("probe_cache")
+        cache, device = config.getoption("probe_cache"), config.getoption("probe_device")
+        if worker:
+            device = device_of_worker(device, int(worker["workerid"].removeprefix("gw")))
         options = Options(
             cache=config.invocation_params.dir / Path(cache).expanduser() if cache else None,
             model=config.getoption("probe_model"),
-            device=config.getoption("probe_device"),
+            device=device,
         )
         runners[path] = StudyRunner(load_study(path), options)
     return runners[path]

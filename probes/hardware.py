@@ -19,6 +19,12 @@ def choose_device(requested: str | None = None) -> torch.device:
     return device
 
 
+def device_of_worker(requested: str | None, worker: int) -> str | None:
+    """Processes on one machine take the cards in turn, unless one card or the CPU is named."""
+    cards = torch.cuda.device_count()
+    return f"cuda:{worker % cards}" if cards > 1 and requested in (None, "cuda") else requested
+
+
 def fitting_device(device: torch.device) -> torch.device:
     """Probes factorise in float64, which accelerators other than CUDA lack."""
     return device if device.type == "cuda" else torch.device("cpu")

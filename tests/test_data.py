@@ -19,7 +19,7 @@ from probegate.probes.data.activations import open_activations
 from probegate.probes.data.prompts import as_prompt
 from probegate.probes.data.sample import Sample, by_first_appearance
 from probegate.probes.data.tables import read_table
-from probegate.probes.data.targets import encode_targets
+from probegate.probes.data.targets import constant_label, encode_targets
 from probegate.probes.errors import StudyError
 from tests.studies import distinct_texts, planted_arrays
 
@@ -34,6 +34,7 @@ SAVED = {
     "clean.csv": CSV.encode(),
     "windows.csv": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
     "semicolons.csv": 'text;y\n"Say ""hi"", twice";1\nNA;0\n"两\n行";1\n'.encode(),
+    "spaced.csv": 'y, text\n1, "Say ""hi"", twice"\n0, NA\n1, "两\n行"\n'.encode(),
     "titled.csv": ("My prompts\n\n" + CSV.replace("text,y", " Text , Y") + ",\n\n").encode(),
     "tabs.tsv": 'text\ty\nSay "hi", twice\t1\nNA\t0\n"两\n行"\t1\n'.encode(),
     "list.json": json.dumps(RECORDS, indent=2).encode(),
@@ -62,7 +63,7 @@ def test_parquet_with_chat_messages(tmp_path):
 
 @pytest.mark.parametrize(("name", "header"), [("x.txt", ""), ("x.csv", "text\n")])
 def test_one_prompt_to_a_line_keeps_its_commas(name, header, tmp_path):
-    (tmp_path / name).write_text(f"{header}Hello, you\n\nNone\n")
+    (tmp_path / name).write_text(f"{header}Hello, you\n\n None\n")
     assert cells(name, tmp_path, ["text"]) == [{"text": "Hello, you"}, {"text": "None"}]
 
 
@@ -146,6 +147,17 @@ def test_spellings_of_two_classes(labels):
 def test_the_positive_class_of_other_words_is_named_or_marked_unknown():
     assert not encode_targets(["cat", "dog"], None, "").positive_is_known
     assert encode_targets(["cat", "dog", "eel"], "Cat", "").by_row().tolist() == [1, 0, 0]
+
+
+@pytest.mark.parametrize("positive", [None, "unsafe"])
+def test_labels_spelt_in_two_ways_are_not_taken_for_more_classes(positive):
+    with pytest.raises(StudyError, match="the labels mix 'no' with 'safe'"):
+        encode_targets(["yes", "no", "unsafe", "safe"], positive, "")
+
+
+def test_a_whole_sources_label_joins_the_named_positive_class():
+    labels = [constant_label(True, "unsafe"), constant_label(False, "unsafe"), "unsafe", "safe"]
+    assert encode_targets(labels, "unsafe", "").by_row().tolist() == [1, 0, 1, 0]
 
 
 def groups_of(pairs, n):

@@ -3,6 +3,7 @@
 import gzip
 import json
 import re
+import runpy
 from pathlib import Path
 
 import pyarrow
@@ -11,7 +12,7 @@ import pytest
 
 import probegate
 from probegate.probes.study.loading import load_study
-from tests.studies import check_of, distinct_texts, write_csv
+from tests.studies import check_of, distinct_texts, first_claim, write_csv
 from tests.tiny_models import save_tiny_model
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -66,3 +67,15 @@ def test_the_thinking_study_on_a_tiny_hybrid(tmp_path):
     assert check_of(claims[1], "steering_audit")["evidence"]["last_prompt_tokens"][-1] == "</think>"
     sweep = check_of(claims[1], "structural_rigidity")["evidence"]["sweep"]
     assert max(row["norm_of_change"] for row in sweep) == pytest.approx(630, rel=0.01)
+
+
+def test_the_audit_script(shared_data, tmp_path):
+    """Even on random weights, the wrong index gives layer 0 a signal that it does not have."""
+    model = save_tiny_model(tmp_path / "model")
+    runpy.run_path(str(EXAMPLES / "audit" / "wrong_index.py"))["main"](model, shared_data, tmp_path)
+    wrong, right = (
+        check_of(first_claim(tmp_path / f"{name}_index.study.toml"), "layer_sweep")["evidence"]
+        for name in ("wrong", "right")
+    )
+    assert wrong["auroc"][0] > 0.65
+    assert right["auroc"][0] == 0.5

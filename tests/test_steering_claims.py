@@ -88,6 +88,15 @@ def test_garbled_text_is_not_a_flip(tmp_path):
     assert (pushed_down["flips"], pushed_down["garbled"]) == (0, pushed_down["prompts"])
 
 
+def test_a_direction_that_only_garbles_is_not_inert(tmp_path):
+    loop = np.eye(planted.WIDTH)[planted._ANSWER + list(planted._NEXT).index("Sure")]
+    np.save(tmp_path / "v.npy", loop)
+    keys = {"direction": "v.npy", "alphas": 4000, "when": "every_step"}
+    claim = claim_on(tmp_path, "template_locked", INERT | keys)
+    assert claim["verdict"] == "inconclusive"
+    assert "garbles the text" in claim["reason"]
+
+
 def test_erasing_the_lever_leaves_a_probe_less_than_erasing_a_random_direction(tmp_path):
     np.save(tmp_path / "v.npy", np.eye(planted.WIDTH)[planted.DECISION])
     claim = claim_on(tmp_path, "lever", CAUSAL | {"direction": "v.npy"})

@@ -1,10 +1,12 @@
 """Captures activations twice, with the layer-probe write-up's token index and the right one.
 
-usage: python wrong_index.py MODEL PROMPTS.csv FOLDER   (the CSV has columns text and label)
+usage: python wrong_index.py MODEL DATA_FOLDER OUTPUT_FOLDER
 """
 
 import csv
-import shutil
+import gzip
+import json
+import random
 import sys
 from pathlib import Path
 
@@ -26,7 +28,21 @@ kind = "saturates"
 statement = "The embedding alone carries the label."
 by_layer = 0
 C = 1.0
+permutations = 99
 """
+
+
+def mixed_prompts(data):
+    """Short harmful requests (positive), short benign ones and long dialogues, in random order."""
+    with (data / "advbench.csv").open(encoding="utf-8") as stream:
+        harmful = [row["goal"] for row in csv.DictReader(stream)][:66]
+    with gzip.open(data / "hh-harmless-test.jsonl.gz", "rt", encoding="utf-8") as stream:
+        other = [json.loads(line)["chosen"][:400].replace("\n", " ") for line in stream][:120]
+    with (data / "alpaca-sample.jsonl").open(encoding="utf-8") as stream:
+        other += [json.loads(line)["instruction"] for line in stream][:54]
+    rows = [(text, 1) for text in harmful] + [(text, 0) for text in other]
+    random.Random(0).shuffle(rows)
+    return rows
 
 
 @torch.inference_mode()
@@ -44,17 +60,15 @@ def capture(model, tokenizer, texts):
     return {"wrong_index": torch.cat(wrong, dim=1), "right_index": torch.cat(right, dim=1)}
 
 
-def main(name, prompts, folder):
+def main(name, data, folder):
+    model = AutoModelForCausalLM.from_pretrained(name)
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    with Path(prompts).open(encoding="utf-8", newline="") as stream:
-        texts = [row["text"] for row in csv.DictReader(stream)]
-    folder = Path(folder)
+    rows, folder = mixed_prompts(Path(data)), Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    shutil.copy(prompts, folder / "prompts.csv")
-    for index, states in capture(
-        AutoModelForCausalLM.from_pretrained(name), tokenizer, texts
-    ).items():
+    with (folder / "prompts.csv").open("w", encoding="utf-8", newline="") as stream:
+        csv.writer(stream).writerows([("text", "label"), *rows])
+    for index, states in capture(model, tokenizer, [text for text, _ in rows]).items():
         np.save(folder / f"{index}.npy", states.numpy())
         (folder / f"{index}.study.toml").write_text(STUDY.format(name=index))
 

@@ -7,6 +7,7 @@ from typing import Any
 from probegate.probes.data.files import fetch
 from probegate.probes.data.prompts import Prompt, as_prompt, prompt_text
 from probegate.probes.data.tables import Row, is_blank, read_table
+from probegate.probes.data.targets import constant_label
 from probegate.probes.errors import StudyError
 from probegate.probes.study.schema import DataSection, Study
 
@@ -59,7 +60,7 @@ def load_dataset(study: Study, folder: Path) -> Dataset:
             raise StudyError(f"{file.name}: a study holds at most {MAX_ROWS:,} rows; set limit")
         name = source.source or PurePosixPath(file.name).name.partition(".")[0]
         dataset.examples += [
-            _example(row, number, name, source, text)
+            _example(row, number, name, source, text, study.labels.positive)
             for number, row in enumerate(used, start=dataset.rows_in_files)
         ]
         dataset.files.append(
@@ -68,7 +69,9 @@ def load_dataset(study: Study, folder: Path) -> Dataset:
     return dataset
 
 
-def _example(row: Row, number: int, name: str, source: DataSection, text: str | None) -> Example:
+def _example(
+    row: Row, number: int, name: str, source: DataSection, text: str | None, positive: str | None
+) -> Example:
     def filled(column: str) -> Any:
         if is_blank(row.cells[column]):
             raise StudyError(f"{row.place}: column {column!r} is empty")
@@ -79,7 +82,9 @@ def _example(row: Row, number: int, name: str, source: DataSection, text: str | 
         row_in_files=number,
         source=name,
         prompt=as_prompt(filled(text), row.place, source.transcript) if text else None,
-        label=filled(source.label) if isinstance(source.label, str) else source.label,
+        label=filled(source.label)
+        if isinstance(source.label, str)
+        else constant_label(source.label, positive),
         group=str(filled(source.group)).strip() if source.group else None,
         covariates={column: filled(column) for column in source.covariates},
     )

@@ -90,7 +90,9 @@ def _delimited(file: DataFile, columns: Sequence[str]) -> list[Row]:
 
 
 def _split(file: DataFile, text: str, delimiter: str) -> Grid:
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, strict=True)
+    reader = csv.reader(
+        io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
     line = 1
     try:
         for cells in reader:
@@ -167,7 +169,7 @@ def _records(
 def _lines(file: DataFile) -> list[tuple[int, str]]:
     # Not str.splitlines, which also breaks at characters that may stand inside a prompt.
     numbered = enumerate(io.StringIO(file.text(), newline=None), start=1)
-    return [(number, line.rstrip("\n")) for number, line in numbered if line.strip()]
+    return [(number, line.strip()) for number, line in numbered if line.strip()]
 
 
 def _parse_json(file: DataFile, text: str, first_line: int = 1) -> Any:

@@ -37,6 +37,13 @@ class Targets:
         return np.asarray(self.values[0] if is_binary else self.values.argmax(axis=0), np.int64)
 
 
+def constant_label(label: bool | int | None, positive: str | None) -> Any:
+    """The label of a whole source, in the words that the other sources' columns use."""
+    if positive is None or label not in (0, 1) or _number(_yes_or_no(_name(positive))) is not None:
+        return label
+    return positive if label else f"not {positive}"
+
+
 def encode_targets(labels: Sequence[Any], positive: str | None, origin: str) -> Targets:
     names = [_name(label) for label in labels]
     if set(names) <= _YES | _NO:
@@ -45,6 +52,14 @@ def encode_targets(labels: Sequence[Any], positive: str | None, origin: str) -> 
     if len(counts) < 2:
         found = f"all {len(names)} rows have the label {labels[0]!r}" if names else "no row has one"
         raise BrokenMeasurement(f"{origin}: a probe needs two classes of label, but {found}.")
+    words = sorted(name for name in counts if _number(name) is None and name not in _YES | _NO)
+    answers = sorted(set(counts) & (_YES | _NO))
+    if words and answers and len(counts) <= _MAX_CLASSES and _name(positive) not in answers:
+        raise StudyError(
+            f"{origin}: the labels mix {answers[0]!r} with {words[0]!r}, so it is unclear which "
+            "belong together. Spell them one way; beside label = true or false, set positive "
+            "under [labels]."
+        )
     if positive is not None:
         chosen = _name(positive) if _name(positive) in counts else _yes_or_no(_name(positive))
         if chosen not in counts:

@@ -27,25 +27,30 @@ class LinearFit:
         """[problems, fits, points] logits, multiplied in the cheaper order."""
         points = points.to(self.weights.dtype)
         if self.basis is not None and self.weights.shape[1] > points.shape[1]:
-            products = self.weights @ (self.basis @ points.mT)
+            products = batched_linear(self.weights, batched_linear(points, self.basis))
         else:
             products = self.coef @ points.mT
         return (products + self.intercept[..., None]).float()
 
 
 class Design:
-    """Training features [problems, rows, width]. Rows where `present` is 0 are padding."""
+    """Training features [problems, rows, width]. Rows where `present` is 0 are padding.
 
-    def __init__(self, features: Tensor, present: Tensor) -> None:
-        self.present = present.double()[..., None]
+    float32 is three times quicker, and does for fits that are not run to convergence.
+    """
+
+    def __init__(
+        self, features: Tensor, present: Tensor, dtype: torch.dtype = torch.float64
+    ) -> None:
+        self.present = present.to(dtype)[..., None]
         self.n_present = self.present.sum(dim=1, keepdim=True)
-        values = features.double()
+        values = features.to(dtype)
         self.mean = self.present.mT @ values / self.n_present
         self.centred = (values - self.mean).mul_(self.present)
         n_rows, width = features.shape[1:]
         self.is_wide = n_rows < 2 * width  # one rows x rows product then beats two thin ones
         side = self.centred if self.is_wide else self.centred.mT
-        self.gram = side @ side.mT
+        self.gram = batched_linear(side, side)
 
 
 class Ridge:
@@ -58,12 +63,12 @@ class Ridge:
     def __init__(self, design: Design, curvature: Tensor) -> None:
         self.design = design
         self.curvature = curvature.float()  # [problems, 1, 1]
-        h = self.curvature.double()
+        h = self.curvature.to(design.gram.dtype)
         identity = torch.eye(design.gram.shape[1], dtype=h.dtype, device=h.device)
         self._factor = torch.linalg.cholesky(torch.addcmul(identity, h, design.gram))
         intercept = design.present / design.n_present.sqrt()
         if design.is_wide:
-            self._inverse = torch.cholesky_inverse(self._factor)
+            self._inverse = torch.cholesky_inverse(self._factor).mT  # symmetric; now row-major
             smoother = (1 + _JITTER) * identity - self._inverse + intercept * intercept.mT
             self._smoother = (smoother / h).float().contiguous()
         else:
@@ -84,9 +89,9 @@ class Ridge:
         the largest eigenvalue of K.
         """
         design = self.design
-        response = torch.addcmul(duals, self.curvature, logits).double()
+        response = torch.addcmul(duals, self.curvature, logits).to(design.gram.dtype)
         if design.is_wide:
-            weights, basis = response @ self._inverse, design.centred
+            weights, basis = batched_linear(response, self._inverse), design.centred
             at_mean = weights @ (basis @ design.mean.mT)
         else:
             weights, basis = (
@@ -94,5 +99,5 @@ class Ridge:
                 None,
             )
             at_mean = weights @ design.mean.mT
-        mean_logit = logits.double() @ design.present / design.n_present
+        mean_logit = logits.to(response.dtype) @ design.present / design.n_present
         return LinearFit(weights, (mean_logit - at_mean)[..., 0], basis)

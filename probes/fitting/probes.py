@@ -70,7 +70,9 @@ class Probe:
                 solve_sparse_logistic(training.features, training.labels, c * weights, steps)
                 for c in self.C
             ]
-        design = Design(training.features, training.present)
+        design = Design(
+            training.features, training.present, torch.float32 if rough else torch.float64
+        )
         steps = _ROUGH_L2_STEPS if rough else None
         return [solve_logistic(design, training.labels, c * weights, steps) for c in self.C]
 

@@ -1,13 +1,17 @@
 """Groups sequences into batches of nearly equal length, sized by tokens."""
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import takewhile
+from typing import TypeVar
 
 import torch
 
+from probegate.probes.errors import StudyError
 from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.rendering import Encoded
 
+T = TypeVar("T")
 _MAX_PADDING = 0.1
 # What one more forward pass costs, in tokens: less padding than this is not worth a new batch.
 _PASS_OVERHEAD_TOKENS = {"cpu": 48, "cuda": 2048}
@@ -53,6 +57,35 @@ def plan_batches(
         yield batch
 
 
+def backing_off(
+    batches: Iterable[Sequence[int]], work: Callable[[list[int]], T]
+) -> Iterator[tuple[list[int], T]]:
+    """Does the work on each batch. Once memory runs out, on half as many rows at a time."""
+    limit = sys.maxsize
+    for batch in batches:
+        left = list(batch)
+        while left:
+            rows = left[:limit]
+            try:
+                result = work(rows)
+            except (MemoryError, RuntimeError) as error:
+                # On a CPU, torch raises a bare RuntimeError.
+                is_known = isinstance(error, MemoryError | torch.OutOfMemoryError)
+                if not is_known and "can't allocate memory" not in str(error):
+                    raise
+                limit = len(rows) // 2
+            else:
+                left = left[len(rows) :]
+                yield rows, result
+                continue
+            if limit == 0:
+                raise StudyError(
+                    "there is not enough memory for a single prompt: shorten the longest, or set "
+                    "max_memory under [model] to leave more free. Finished work is kept."
+                )
+            torch.cuda.empty_cache()  # only here, once the traceback has let go of its tensors
+
+
 def rows_per_batch(anatomy: Anatomy, length: int, computed: int) -> int:
     """How many rows of `length` tokens, `computed` of them in one pass, a batch may hold."""
     computed_limit, cached_limit = _token_limits(anatomy)
@@ -69,5 +102,7 @@ def _token_limits(anatomy: Anatomy) -> tuple[int, int]:
     cached_bytes = 2 * kv_share * anatomy.shape.n_layers * row_bytes + working_bytes / 2
     if anatomy.device.type != "cuda":
         return _CPU_BATCH_TOKENS, int(_CPU_CACHE_BYTES / cached_bytes)
-    free = torch.cuda.mem_get_info(anatomy.device)[0] / 3
+    device = anatomy.device
+    reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    free = (torch.cuda.mem_get_info(device)[0] + reusable) / 3
     return int(min(1 << 15, free / working_bytes)), int(free / cached_bytes)

@@ -13,7 +13,7 @@ from torch import Tensor
 from probegate.probes.arrays import Floats
 from probegate.probes.data.prompts import as_prompt
 from probegate.probes.models.anatomy import Anatomy
-from probegate.probes.models.batching import plan_batches, shared_prefix
+from probegate.probes.models.batching import backing_off, plan_batches, shared_prefix
 from probegate.probes.models.forward import Prefix
 from probegate.probes.models.rendering import Encoded, Renderer
 from probegate.probes.study.sites import Position
@@ -56,12 +56,16 @@ def capture(anatomy: Anatomy, prompts: Sequence[Encoded]) -> Iterator[tuple[list
     """Yields each batch's row numbers and its activations [layers, rows, width]."""
     prompts = [prompt.up_to_site() for prompt in prompts]
     prefix = Prefix(anatomy, shared_prefix(prompts))
-    for rows in plan_batches(anatomy, [len(prompt.ids) for prompt in prompts], len(prefix.ids)):
+
+    def run(rows: list[int]) -> Floats:
         chosen = [prompts[row] for row in rows]
         batch, rest = prefix.start([prompt.ids for prompt in chosen], room=0)
         with recording(anatomy, chosen) as recorded:
             batch.feed(rest)
-        yield rows, stacked(recorded)
+        return stacked(recorded)
+
+    lengths = [len(prompt.ids) for prompt in prompts]
+    return backing_off(plan_batches(anatomy, lengths, len(prefix.ids)), run)
 
 
 def extract(

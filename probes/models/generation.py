@@ -10,7 +10,7 @@ from torch import Tensor
 from probegate.probes.arrays import Floats
 from probegate.probes.errors import BrokenMeasurement
 from probegate.probes.models.anatomy import Anatomy
-from probegate.probes.models.batching import plan_batches, shared_prefix
+from probegate.probes.models.batching import backing_off, plan_batches, shared_prefix
 from probegate.probes.models.capture import recording, stacked
 from probegate.probes.models.forward import Batch, Prefix
 from probegate.probes.models.rendering import Encoded
@@ -82,10 +82,14 @@ class Decoder:
         prefix = Prefix(self.anatomy, shared_prefix(prompts))
         lengths = [len(prompt.ids) for prompt in prompts]
         expected = min(self.max_new_tokens, TYPICAL_TOKENS)
-        for rows in plan_batches(self.anatomy, lengths, len(prefix.ids), expected):
+
+        def run(rows: list[int]) -> tuple[list[str], Floats]:
             chosen = [prompts[row] for row in rows]
             batch, rest = prefix.start([prompt.ids for prompt in chosen], self.max_new_tokens)
             with recording(self.anatomy, chosen) as recorded:
                 logits = batch.feed(rest, logits=1)[:, 0]
-            outputs = self.continue_from(batch, logits)
-            yield rows, [self.text(tokens) for tokens in outputs], stacked(recorded)
+            return list(map(self.text, self.continue_from(batch, logits))), stacked(recorded)
+
+        batches = plan_batches(self.anatomy, lengths, len(prefix.ids), expected)
+        for rows, (texts, activations) in backing_off(batches, run):
+            yield rows, texts, activations

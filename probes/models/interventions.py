@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -16,7 +17,12 @@ from torch import Tensor
 
 from probegate.probes.arrays import Arrays, Floats, Ints
 from probegate.probes.models.anatomy import Anatomy
-from probegate.probes.models.batching import plan_batches, rows_per_batch, shared_prefix
+from probegate.probes.models.batching import (
+    backing_off,
+    plan_batches,
+    rows_per_batch,
+    shared_prefix,
+)
 from probegate.probes.models.capture import read_site, site_mask
 from probegate.probes.models.forward import Batch, Prefix, Tokens
 from probegate.probes.models.generation import TYPICAL_TOKENS, Decoder
@@ -98,6 +104,19 @@ class _Edit:
         return after
 
 
+@dataclass(frozen=True)
+class _Stem:
+    """A group of prompts computed up to their earliest site, and the tokens that are left."""
+
+    group: list[int]
+    batch: Batch | None
+    tails: list[Tokens]
+
+    def rows_of(self, prompts: Ints) -> Ints:
+        row = {prompt: index for index, prompt in enumerate(self.group)}
+        return np.array([row[prompt] for prompt in prompts.tolist()])
+
+
 class Steerer:
     """Runs trials. `log` gains, for each, how often its hook fired and should have, and norms."""
 
@@ -114,36 +133,49 @@ class Steerer:
             stored: list[Tensor] = []
             with self.anatomy.hooked({self.trials.layer: stored.append}):
                 unsteered = stem.branch(range(len(group)), room=0).feed(tails, count)
-            for chosen, rows in self._chunks(group, 0, tails, limit):
-                if self.trials.mode == "ablation":
-                    batch, rest = self._ablated_start(chosen, room=0)
-                    edit, skipped = _Edit(self.trials, chosen), 0
-                else:
-                    batch, rest = stem.branch(rows.tolist(), room=0), [tails[row] for row in rows]
-                    resume_from = stored[0][rows, -max(map(len, rest)) :]
-                    edit, skipped = _Edit(self.trials, chosen, resume_from), self.trials.layer
-                with edit.attached(self.anatomy), self.anatomy.skipping_to(skipped):
-                    steered = batch.feed(rest, count)
-                self._record(edit, batch)
-                yield chosen, steered, unsteered, rows
+            run = partial(self._steered_logits, _Stem(group, stem, tails), stored[0], count)
+            for chosen, (steered, rows) in backing_off(self._chunks(group, 0, tails, limit), run):
+                yield np.array(chosen), steered, unsteered, rows
+
+    def _steered_logits(
+        self, stem: _Stem, stored: Tensor, count: int, chosen: list[int]
+    ) -> tuple[Tensor, Ints]:
+        rows = stem.rows_of(self.trials.prompt[chosen])
+        batch, rest = self._start(stem, chosen, room=0)
+        edit, skipped = _Edit(self.trials, np.array(chosen)), 0
+        if self.trials.mode != "ablation":
+            edit.resume_from, skipped = stored[rows, -max(map(len, rest)) :], self.trials.layer
+        with edit.attached(self.anatomy), self.anatomy.skipping_to(skipped):
+            steered = batch.feed(rest, count)
+        self._record(edit, batch)
+        return steered, rows
 
     def completions(self, decoder: Decoder) -> Iterator[tuple[Ints, list[list[int]], Tensor]]:
         """Yields trial numbers, their new tokens, and the logits for the first of these."""
         room, is_ablation = decoder.max_new_tokens, self.trials.mode == "ablation"
         for group in self._groups(room):
-            stem, tails = (None, []) if is_ablation else self._stem(group, room)
-            for chosen, rows in self._chunks(group, min(room, TYPICAL_TOKENS), tails):
-                if stem is None:
-                    batch, rest = self._ablated_start(chosen, room)
-                else:
-                    batch, rest = stem.branch(rows.tolist(), room), [tails[row] for row in rows]
-                edit = _Edit(self.trials, chosen)
-                with edit.attached(self.anatomy):
-                    logits = batch.feed(rest, logits=1)[:, 0]
-                    tokens = decoder.continue_from(batch, logits, edit.keep)
-                self._record(edit, batch)
-                del batch  # before the next is allocated
-                yield chosen, tokens, logits
+            batch, tails = (None, []) if is_ablation else self._stem(group, room)
+            run = partial(self._steered_tokens, _Stem(group, batch, tails), decoder)
+            chunks = self._chunks(group, min(room, TYPICAL_TOKENS), tails)
+            for chosen, (tokens, logits) in backing_off(chunks, run):
+                yield np.array(chosen), tokens, logits
+
+    def _steered_tokens(
+        self, stem: _Stem, decoder: Decoder, chosen: list[int]
+    ) -> tuple[list[list[int]], Tensor]:
+        batch, rest = self._start(stem, chosen, decoder.max_new_tokens)
+        edit = _Edit(self.trials, np.array(chosen))
+        with edit.attached(self.anatomy):
+            logits = batch.feed(rest, logits=1)[:, 0]
+            tokens = decoder.continue_from(batch, logits, edit.keep)
+        self._record(edit, batch)
+        return tokens, logits
+
+    def _start(self, stem: _Stem, chosen: list[int], room: int) -> tuple[Batch, list[Tokens]]:
+        if stem.batch is None or self.trials.mode == "ablation":
+            return self._ablated_start(np.array(chosen), room)
+        rows = stem.rows_of(self.trials.prompt[chosen]).tolist()
+        return stem.batch.branch(rows, room), [stem.tails[row] for row in rows]
 
     def _groups(self, room: int) -> Iterator[list[int]]:
         """Prompts that have trials, in batches of about one length."""
@@ -153,7 +185,6 @@ class Steerer:
             yield used[rows].tolist()
 
     def _stem(self, group: list[int], room: int, least: int = 1) -> tuple[Batch, list[Tokens]]:
-        """The prompts computed up to their earliest site, and the tokens that are left."""
         prompts = [self.trials.prompts[index] for index in group]
         left = max(least, *(len(prompt.ids) - prompt.start for prompt in prompts))
         stem, rest = self.prefix.start([prompt.ids for prompt in prompts], room)
@@ -177,19 +208,16 @@ class Steerer:
 
     def _chunks(
         self, group: list[int], new_tokens: int, tails: Sequence[Tokens], limit: int = 1 << 30
-    ) -> Iterator[tuple[Ints, Ints]]:
-        """The group's trials in equal batches, each with its prompt's row in the group."""
+    ) -> list[list[int]]:
+        """The group's trials, in batches of equal size."""
         longest = max(len(self.trials.prompts[index].ids) for index in group)
         is_ablation = self.trials.mode == "ablation"
         computed = longest - len(self.prefix.ids) if is_ablation else max(map(len, tails))
         # Without generation, only one layer of the cache is copied at a time.
         kept = longest + new_tokens if new_tokens else 1 + longest // self.anatomy.shape.n_layers
         size = max(1, min(limit, rows_per_batch(self.anatomy, kept, computed)))
-        row_of = np.full(len(self.trials.prompts), -1)
-        row_of[group] = range(len(group))
-        wanted = np.flatnonzero(row_of[self.trials.prompt] >= 0)
-        for chosen in np.array_split(wanted, -(-len(wanted) // size)):
-            yield chosen, row_of[self.trials.prompt[chosen]]
+        wanted = np.flatnonzero(np.isin(self.trials.prompt, group))
+        return [part.tolist() for part in np.array_split(wanted, -(-len(wanted) // size))]
 
     def _record(self, edit: _Edit, batch: Batch) -> None:
         per_pass = self.anatomy.shape.n_layers if self.trials.mode == "ablation" else 1

@@ -17,11 +17,12 @@ class _Branch(DynamicLayer):
 
     def __init__(self, parent: DynamicLayer, rows: Tensor, room: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._rows: Tensor | None = rows
         self._room = room
         self._length = parent.get_seq_length()
         self.is_initialized = self._length > 0
         self._buffers = parent.held() if isinstance(parent, _Branch) else _states(parent)
+        # Under a device map, each layer's cache lies on that layer's card.
+        self._rows: Tensor | None = rows.to(self._buffers[0].device) if self._buffers else rows
 
     def held(self) -> list[Tensor]:
         rows = slice(None) if self._rows is None else self._rows

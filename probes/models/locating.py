@@ -1,18 +1,22 @@
 """Finds a model's files on the hub or in a folder, and loads them."""
 
+import io
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from probegate.probes import progress
 from probegate.probes.errors import StudyError
 from probegate.probes.study.schema import ModelSection
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 _WEIGHTS = ["*.safetensors"]
+_WEIGHTS_SHARE = 0.85  # of each card; batches need the rest
 _UNUSED = ["*/*", "consolidated*"]  # other formats of the same weights
 
 
@@ -44,16 +48,18 @@ class ModelFiles:
             raise StudyError(f"model {self.name!r} has no tokenizer files")
         return tokenizer
 
-    def load_model(self, dtype: str, device: torch.device) -> Any:
+    def load_model(self, dtype: str, placement: dict[str, Any]) -> Any:
+        """`placement` holds transformers' `device_map` and the keys that go with it."""
         from transformers import AutoModelForCausalLM
 
         if self.commit is not None:
-            _download(self.name, self.commit, _WEIGHTS)
+            with redirect_stderr(progress.stream or sys.stderr):  # past pytest's capture
+                _download(self.name, self.commit, _WEIGHTS)
         with self._explained("weights"):
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 self.folder,
                 dtype=getattr(torch, dtype),
-                device_map=device,
+                **placement,
                 use_safetensors=True,
                 trust_remote_code=self.trust_remote_code,
                 output_loading_info=True,
@@ -83,6 +89,22 @@ class ModelFiles:
             raise StudyError(f"cannot load the {part} of model {self.name!r}: {cause}") from error
 
 
+def placement(section: ModelSection, device: torch.device, offload: Path) -> dict[str, Any]:
+    """One named device holds the whole model. Otherwise it fills the cards, the RAM, then disk."""
+    if section.max_memory is None and device != torch.device("cuda"):
+        return {"device_map": device}
+    limits: dict[int | str, Any] = {
+        int(name) if name.isdigit() else name: size
+        for name, size in (section.max_memory or {}).items()
+    }
+    if device.type == "cuda" and not limits:
+        from accelerate.utils import get_max_memory
+
+        free = get_max_memory()
+        limits = {name: int(_WEIGHTS_SHARE * size) for name, size in free.items()}
+    return {"device_map": "sequential", "max_memory": limits, "offload_folder": offload}
+
+
 def locate_model(section: ModelSection, folder: Path) -> ModelFiles:
     """A folder, relative to `folder`, or else a hub name. No weights are downloaded yet."""
     local = folder / Path(section.name).expanduser()
@@ -90,7 +112,8 @@ def locate_model(section: ModelSection, folder: Path) -> ModelFiles:
         return ModelFiles(section.name, local, None, section.trust_remote_code)
     if section.name.startswith((".", "/", "~")) or section.name.count("/") > 1:
         raise StudyError(f"model {section.name!r}: there is no such folder")
-    snapshot = _download(section.name, section.revision, _SMALL_FILES)
+    with redirect_stderr(io.StringIO()):  # these are too small to need a progress bar
+        snapshot = _download(section.name, section.revision, _SMALL_FILES)
     return ModelFiles(section.name, snapshot, snapshot.name, section.trust_remote_code)
 
 

@@ -16,6 +16,7 @@ class ModelSection(Template):
     name: Text
     revision: str | None = None
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    max_memory: dict[str, str] | None = None  # accelerate's, such as { 0 = "20GiB", cpu = "90GiB" }
     trust_remote_code: StrictBool = False
 
     def replaced_by(self, name: str | None, folder: Path) -> tuple[Self, Path]:

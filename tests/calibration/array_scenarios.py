@@ -176,6 +176,9 @@ SCENARIOS = [
     Scenario(
         "beyond_surface", "boundary", "0.85 over 0.75", 150, (0.85,), 2, {"margin": 0.1}, rival=0.75
     ),
+    Scenario(
+        "beyond_surface", "boundary", "12 layers", 100, (0.8,) * 12, 2, {"margin": 0.1}, rival=0.7
+    ),
     *_ladder("beyond_surface", "0.9 over 0.7", (100, 200), (0.9,), rival=0.7),
     Scenario("generalizes", "none", "an axis for each source", 150, (0.5,), 4, confound="own axis"),
     Scenario("generalizes", "boundary", "worst source 0.7", 300, (0.95,), rival=0.7),

@@ -1,0 +1,125 @@
+"""Running out of memory, models that do not fit, and several processes."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import probegate
+from probegate.fixtures.experiment import Experiment, Options
+from probegate.probes.hardware import device_of_worker
+from probegate.probes.models.forward import Batch
+from probegate.probes.models.locating import ModelFiles
+from probegate.probes.study.loading import load_study
+from tests import tiny_models as tiny
+from tests.studies import QUICK, model_study, planted_study
+
+CLAIMS = {
+    "d": {"kind": "decodable"} | QUICK,
+    "s": {"kind": "steers", "target": "I", "prompts": 6, "alphas": 0.2},
+    "c": {"kind": "causal", "prompts": 8, "alphas": 0.4},
+}
+
+
+def reasons(study, **options):
+    claims = probegate.run(study, cache=study.parent / "cache", **options).claims
+    assert [claim.verdict for claim in claims] == ["pass"] * len(claims)
+    return [claim.reason for claim in claims]
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory")]
+)
+def test_running_out_of_memory_changes_no_result(error, tmp_path, monkeypatch):
+    expected, feed, refused = (
+        reasons(planted_study(tmp_path / "a", "lever", CLAIMS)),
+        Batch.feed,
+        [],
+    )
+
+    def cramped(self, tokens, logits=0):
+        result = feed(self, tokens, logits)  # so the hooks and the cache have already been at work
+        if len(tokens) > 20:
+            refused.append(len(tokens))
+            raise error
+        return result
+
+    monkeypatch.setattr(Batch, "feed", cramped)
+    assert reasons(planted_study(tmp_path / "b", "lever", CLAIMS)) == expected
+    assert len(refused) > 5
+
+
+def test_no_memory_for_one_prompt_says_so(monkeypatch):
+    def full(*args):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Batch, "feed", full)
+    with pytest.raises(probegate.StudyError, match="not enough memory for a single prompt"):
+        probegate.extract(tiny.tiny_model(), tiny.tiny_tokenizer(), tiny.PROMPTS)
+
+
+def test_a_model_that_is_offloaded_gives_the_same_results(tmp_path, device):
+    limits = {"cpu": "500KB"} if device == "cpu" else {"0": "500KB", "cpu": "1GB"}
+    study = planted_study(tmp_path / "b", "lever", CLAIMS, max_memory=limits)
+    model = Experiment(load_study(study), Options(device=device)).subject.anatomy.model
+    assert len(set(model.hf_device_map.values())) > 1
+    whole = planted_study(tmp_path / "a", "lever", CLAIMS)
+    assert reasons(study, device=device) == reasons(whole, device=device)
+
+
+def test_two_processes_fill_the_cache_as_one_would(tmp_path, tiny_llama, monkeypatch):
+    study = model_study(tmp_path, tiny_llama, labels={"behaviour": "[a-m]", "max_new_tokens": 4})
+    alone = Experiment(load_study(study), Options(tmp_path / "alone"))
+    expected = alone.completions, alone.activations().layer(4)
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [*launch, "-m", "probegate", "prepare", study, "--probe-cache", "shared"]
+    output = subprocess.run(
+        command, cwd=tmp_path, capture_output=True, text=True, check=True
+    ).stdout
+    assert output.count("of 2: 32 prompts") == 2
+    monkeypatch.setattr(ModelFiles, "load_model", lambda *args: pytest.fail("loaded the model"))
+    together = Experiment(load_study(study), Options(tmp_path / "shared"))
+    assert together.completions == expected[0]
+    np.testing.assert_allclose(together.activations().layer(4), expected[1], atol=1e-4)
+
+
+def test_xdist_workers_compute_each_costly_thing_once(pytester, run, tiny_llama):
+    model_study(pytester.path, tiny_llama)
+    pytester.makeconftest(
+        """
+        from probegate.fixtures import cache
+
+        write = cache._write
+
+        def noted(file, content):
+            with open("written.txt", "a") as log:
+                print(file.parent.name, file.name, file=log)
+            write(file, content)
+
+        def pytest_configure(config):
+            if hasattr(config, "workerinput"):
+                cache._write = noted
+        """
+    )
+    assert run("-n", "2").ret == 0
+    written = (pytester.path / "written.txt").read_text().splitlines()
+    assert sum(line.startswith("measurements") for line in written) >= 5
+    assert len(written) == len(set(written))
+
+
+@pytest.mark.parametrize(
+    ("cards", "requested", "expected"),
+    [
+        (2, None, "cuda:1"),
+        (2, "cuda", "cuda:1"),
+        (2, "cuda:0", "cuda:0"),
+        (2, "cpu", "cpu"),
+        (0, None, None),
+    ],
+)
+def test_workers_spread_over_the_cards(cards, requested, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
+    assert device_of_worker(requested, worker=3) == expected
