@@ -16,8 +16,8 @@ def test_control_tokens(case: SteersCase) -> Finding:
     """In each prompt, a shift and a temperature are fitted to the control tokens. What is left of
     the target's shift, signed as α is, has a lower bound across prompts above the margin (in
     nats), at some α whose KL over the other tokens is within max_kl. Its largest effect over α
-    beats that of norm-matched random directions at p ≤ 0.01. The check fails if every upper bound
-    is below the margin."""
+    beats that of norm-matched random directions by the margin too, at p ≤ 0.01. The check fails
+    if every upper bound is below the margin."""
     case.require_sound_trials()
     claim, table, alphas = case.claim, case.shift_table, case.signed_alphas
     signs = np.sign(alphas)[:, None] * (1 if claim.effect == "raise" else -1)
@@ -28,7 +28,7 @@ def test_control_tokens(case: SteersCase) -> Finding:
     # Both signs of α were run, so each random direction also gives the effects of its opposite.
     means = effects.mean(axis=2)
     null = np.vstack([means[1:], -means[1:]]).max(axis=1)
-    p = p_value(means[0].max(), null)
+    p = p_value(means[0].max() - claim.margin, null)
     rows = [
         {
             "alpha": alpha,
@@ -70,7 +70,7 @@ def test_control_tokens(case: SteersCase) -> Finding:
     elif intervals[best].lower <= claim.margin:
         advice = more_data_advice(intervals[best], claim.margin, len(case.prompts), "prompts")
     elif p > _SIGNIFICANCE:
-        advice = "Some random directions do as much. More random_directions would say how many."
+        advice = "Some random directions do nearly as much. More random_directions would say how many."
     else:
         return Finding("pass", reason, evidence)
     return Finding("inconclusive", reason, evidence, advice)

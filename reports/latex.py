@@ -125,7 +125,7 @@ def _text(text: str) -> str:
 def _character(character: str) -> str:
     if character in _ESCAPES:
         return _ESCAPES[character]
-    base, *accents = unicodedata.normalize("NFD", character)
+    base, *accents = list(unicodedata.normalize("NFD", character))
     is_latin = character < "\u0100" and base.isascii() and set(accents) <= set(_PLAIN_ACCENTS)
     if is_latin or character in _TYPESET_ANYWHERE:
         return character

@@ -41,10 +41,8 @@ def solve_logistic(
         if labels.is_cpu
         else labels.shape[1]
     )
-    parts = (array.split(size, dim=1) for array in (labels, costs.expand_as(labels), duals, logits))
-    converged = torch.cat(
-        [_descend(ridge, *part, steps) for part in zip(*parts, strict=True)], dim=1
-    )
+    parts = [array.split(size, dim=1) for array in (labels, costs.expand_as(labels), duals, logits)]
+    converged = torch.cat([_descend(ridge, steps, *part) for part in zip(*parts, strict=True)], 1)
     fit = ridge.fit_from(duals, logits)
     if steps is None:
         for problem, column in (~converged).nonzero().tolist():
@@ -56,7 +54,7 @@ def solve_logistic(
 
 
 def _descend(
-    ridge: Ridge, labels: Tensor, costs: Tensor, duals: Tensor, logits: Tensor, steps: int | None
+    ridge: Ridge, steps: int | None, labels: Tensor, costs: Tensor, duals: Tensor, logits: Tensor
 ) -> Tensor:
     """Improves duals and logits in place. Returns which [problems, fits] have converged."""
     h, n_rows = ridge.curvature, ridge.design.n_present.float()

@@ -21,7 +21,7 @@ class MlpFit:
 
     def logits(self, points: Tensor) -> Tensor:
         hidden = torch.baddbmm(self.inner[:, -1:], points, self.inner[:, :-1]).relu_()
-        by_fit = hidden.unflatten(2, (-1, HIDDEN_UNITS))
+        by_fit: Tensor = hidden.unflatten(2, (-1, HIDDEN_UNITS))
         return ((by_fit * self.outer[..., :-1]).sum(dim=3) + self.outer[..., -1]).mT
 
 

@@ -25,7 +25,8 @@ def site_mask(prompts: Sequence[Encoded], hidden: Tensor) -> Tensor:
     bounds = [[prompt.start - len(prompt.ids), prompt.stop - len(prompt.ids)] for prompt in prompts]
     first, stop = torch.tensor(bounds).T[..., None]
     offsets = torch.arange(-hidden.shape[1], 0)
-    return ((offsets >= first) & (offsets < stop)).to(hidden.device)[..., None]
+    inside: Tensor = (offsets >= first) & (offsets < stop)
+    return inside.to(hidden.device)[..., None]
 
 
 def read_site(hidden: Tensor, prompts: Sequence[Encoded]) -> Tensor:
