@@ -74,10 +74,16 @@ def test_capture_against_lmprobe(versus, shared_data):
     peer = extraction.ActivationExtractor(
         inputs.SMALL_MODEL, device=str(model.device), layers="all", batch_size=16, backend="local"
     )
-    peer.extract(texts[:2])  # loads its model
-    ours, (states, mask) = versus(
-        lambda: probegate.extract(model, tokenizer, prompts), lambda: peer.extract(texts), target=2
-    )
-    last = mask.cumsum(dim=1).argmax(dim=1)
-    first_block = states[range(len(prompts)), last, : ours.shape[2]].cpu()
-    np.testing.assert_allclose(ours[1], first_block, atol=1e-3)
+    layers = list(range(model.config.num_hidden_layers))
+    peer.extract_batch(texts[:2], layers)  # loads its model
+
+    def last_tokens():
+        """By `extract_batch`, since `extract` fails on the local backend of lmprobe 0.10.3."""
+        found, order = [], np.argsort(list(map(len, texts)))
+        for rows in np.array_split(order, len(order) // 16):
+            states, mask = peer.extract_batch([texts[row] for row in rows], layers)
+            found.append(states[range(len(rows)), mask.cumsum(dim=1).argmax(dim=1)].cpu())
+        return torch.cat(found)[np.argsort(order)]
+
+    ours, theirs = versus(lambda: probegate.extract(model, tokenizer, prompts), last_tokens, 2)
+    np.testing.assert_allclose(ours[1], theirs[:, : ours.shape[2]], atol=1e-3)

@@ -87,11 +87,11 @@ def test_memory_and_capture_time_as_prompts_grow(rows, benchmark, tmp_path):
         label=[0, 1] * (rows // 2),
     )
     script = (
-        "import probegate, resource, sys\n"
+        "import probegate, sys\n"
         "report = probegate.run(sys.argv[1], cache='cache', device='cpu')\n"
         "assert report.claims[0].verdict != 'invalid', report.claims[0].reason\n"
         "print(report.provenance[0]['seconds']['capture'])\n"
-        "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6)\n"
+        "print(int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) / 1e6)\n"
     )
     command = [sys.executable, "-c", script, study]
     output = benchmark.pedantic(lambda: subprocess.check_output(command, cwd=tmp_path), rounds=1)

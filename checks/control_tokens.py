@@ -70,7 +70,9 @@ def test_control_tokens(case: SteersCase) -> Finding:
     elif intervals[best].lower <= claim.margin:
         advice = more_data_advice(intervals[best], claim.margin, len(case.prompts), "prompts")
     elif p > _SIGNIFICANCE:
-        advice = "Some random directions do nearly as much. More random_directions would say how many."
+        advice = (
+            "Some random directions do nearly as much. More random_directions would say how many."
+        )
     else:
         return Finding("pass", reason, evidence)
     return Finding("inconclusive", reason, evidence, advice)

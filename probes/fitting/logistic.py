@@ -20,8 +20,6 @@ _CURVATURE = 0.04  # of p(1 - p); between a separable fit's and an uninformed fi
 _TOLERANCE = 0.005  # on the largest remaining change in any training logit
 _MAX_STEPS = 100
 _MAX_STRETCH = 100  # on a loss this much flatter than assumed, float32 cannot find the optimum
-_CPU_ELEMENTS = 1 << 17
-_LEAST_FITS = 128  # fewer would slow the matrix product
 _TINY = 1e-30
 
 
@@ -35,14 +33,7 @@ def solve_logistic(
     mean_cost = costs.sum(dim=2, keepdim=True).mean(dim=1, keepdim=True) / design.n_present
     ridge = Ridge(design, _CURVATURE * mean_cost)
     duals, logits = torch.zeros_like(labels), torch.zeros_like(labels)
-    # Each step passes over its arrays dozens of times, so on a CPU they are kept to cache size.
-    size = (
-        max(_LEAST_FITS, _CPU_ELEMENTS // labels[:, 0].numel())
-        if labels.is_cpu
-        else labels.shape[1]
-    )
-    parts = [array.split(size, dim=1) for array in (labels, costs.expand_as(labels), duals, logits)]
-    converged = torch.cat([_descend(ridge, steps, *part) for part in zip(*parts, strict=True)], 1)
+    converged = _descend(ridge, steps, labels, costs, duals, logits)
     fit = ridge.fit_from(duals, logits)
     if steps is None:
         for problem, column in (~converged).nonzero().tolist():
