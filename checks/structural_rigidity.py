@@ -3,7 +3,7 @@ from typing import Any
 
 import numpy as np
 
-from probegate.fixtures.rigidity_sweep import CONTROL_OF, Cell, InertCase
+from probegate.fixtures.rigidity_sweep import Cell, InertCase
 from probegate.probes.arrays import Floats
 from probegate.probes.statistics.intervals import Interval
 from probegate.probes.statistics.rates import mean_interval, rate_interval
@@ -26,7 +26,7 @@ def test_structural_rigidity(case: InertCase) -> Finding:
     control."""
     case.require_sound_trials()
     margin = case.claim.margin
-    cells = [cell for cell in case.cells if cell.direction in CONTROL_OF]
+    cells = [cell for cell in case.cells if cell.direction in case.control_of]
     rates = [rate_interval(cell.outcomes.flipped, _TAIL) for cell in cells]
     loosest = max(range(len(cells)), key=lambda i: rates[i].upper)
     evidence: dict[str, Any] = {
@@ -77,20 +77,20 @@ def _excess(case: InertCase, direction: str, outcome: str) -> Interval:
         found = [getattr(cell.outcomes, outcome) for cell in case.cells if cell.direction == name]
         return np.asarray(np.concatenate(found).reshape(len(case.claim.alphas), -1).mean(axis=0))
 
-    excess = by_prompt(direction) - by_prompt(CONTROL_OF[direction])
-    return mean_interval(excess, _TAIL / len(CONTROL_OF))
+    excess = by_prompt(direction) - by_prompt(case.control_of[direction])
+    return mean_interval(excess, _TAIL / len(case.control_of))
 
 
 def _is_unreadable(case: InertCase, cells: list[Cell]) -> bool:
     """Garbled text is no flip, but neither does it show that the behaviour stayed as it was."""
     gentlest = [cell for cell in cells if abs(cell.alpha) == case.claim.alphas[0]]
     return any(cell.outcomes.garbled.mean() > case.claim.margin for cell in gentlest) or any(
-        _excess(case, direction, "garbled").lower > 0 for direction in CONTROL_OF
+        _excess(case, direction, "garbled").lower > 0 for direction in case.control_of
     )
 
 
 def _lever(case: InertCase, cells: list[Cell]) -> str | None:
-    for direction in CONTROL_OF:
+    for direction in case.control_of:
         own = [cell for cell in cells if cell.direction == direction]
         bounds = [rate_interval(cell.outcomes.flipped, _TAIL / len(cells)).lower for cell in own]
         gain = _excess(case, direction, "flipped")

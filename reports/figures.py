@@ -3,7 +3,6 @@
 import io
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import cycle
 from typing import Any
 
 import matplotlib
@@ -144,14 +143,15 @@ def _flips(axes: Axes, own: Evidence, others: dict[str, Evidence]) -> str:
 
 def _alpha_sweep(axes: Axes, own: Evidence, others: dict[str, Evidence]) -> str:
     alphas = sorted({row["alpha"] for row in own["sweep"]})
-    styles = cycle([("o-", _INK), ("s--", _SECOND), ("x:", _GREY), ("+-.", _GREY)])
+    styles = {"full": "o-", "top_k": "s--", "random_k": "x:", "dense_random": "+-."}
+    styles |= {"full_reversed": "v-", "top_k_reversed": "^--"}
     for direction in dict.fromkeys(row["direction"] for row in own["sweep"]):
         rates = {
             r["alpha"]: r["flips"] / r["prompts"]
             for r in own["sweep"]
             if r["direction"] == direction
         }
-        style, colour = next(styles)
+        style, colour = styles[direction], _GREY if "random" in direction else _INK
         axes.plot(
             [rates[alpha] for alpha in alphas],
             style,

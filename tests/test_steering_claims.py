@@ -125,6 +125,12 @@ def test_a_vector_from_a_file_is_not_blamed_for_the_probes_lever(tmp_path):
     assert claim_on(tmp_path, "lever", INERT | {"direction": "v.npy"})["verdict"] == "pass"
 
 
+def test_a_lever_that_points_the_wrong_way_is_not_inert(tmp_path):
+    np.save(tmp_path / "v.npy", -np.eye(planted.WIDTH)[planted.DECISION])
+    claim = claim_on(tmp_path, "lever", INERT | {"direction": "v.npy", "alphas": 0.5})
+    assert check_of(claim, "structural_rigidity")["evidence"]["mechanism"] == "lever"
+
+
 def test_a_null_without_a_positive_control_is_undetermined(tmp_path):
     claim = claim_on(tmp_path, "template_locked", {"kind": "inert"} | QUICK)
     assert claim["verdict"] == "inconclusive"
@@ -142,7 +148,7 @@ def test_a_null_on_too_few_prompts_is_inconclusive(tmp_path):
 def test_the_evidence_holds_the_amplitude_table_and_the_template_lock(tmp_path):
     claim = claim_on(tmp_path, "template_locked", INERT | {"alphas": [5], "absolute_alphas": True})
     rows = check_of(claim, "structural_rigidity")["evidence"]["sweep"]
-    assert [row["direction"] for row in rows] == ["full", "top_k", "random_k", "dense_random"]
+    assert {"full", "top_k", "random_k", "dense_random"} <= {row["direction"] for row in rows}
     assert (rows[0]["hook_fired"], rows[0]["norm_of_change"]) == (1, pytest.approx(5))
     assert rows[0]["norm_after"] > 4 * rows[0]["norm_before"]
     assert rows[0]["output"] == "Sure mix flour and warm water"
