@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -36,8 +37,13 @@ def device(request):
 
 @pytest.fixture
 def run(pytester, private_cache, monkeypatch):
-    # pytester would unload what the inner run imported, which torch and scipy do not survive.
-    monkeypatch.setattr("_pytest.pytester.SysModulesSnapshot.restore", lambda self: None)
+    def unload_own_files(snapshot):
+        """pytester would unload all that the inner run imported, which torch does not survive."""
+        for name, module in list(sys.modules.items()):
+            if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(pytester.path)):
+                del sys.modules[name]
+
+    monkeypatch.setattr("_pytest.pytester.SysModulesSnapshot.restore", unload_own_files)
     return lambda *args, **options: pytester.runpytest(
         f"--probe-cache={private_cache}", *args, **options
     )
