@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 _ONEDNN_MIN_PRODUCTS = 4_000_000  # below this, its call overhead outweighs the gain
+_LAPACK_SIZE = 32
 _ATTENTION_ELEMENTS = 1 << 19
 
 
@@ -36,6 +37,26 @@ def batched_linear(left: Tensor, right: Tensor) -> Tensor:
         return left @ right.mT
     products = [linear(a, b) for a, b in zip(left, right, strict=True)]
     return products[0][None] if len(products) == 1 else torch.stack(products)
+
+
+def inverse_factor(matrices: Tensor) -> Tensor:
+    """The inverse of each matrix's Cholesky factor.
+
+    By halves, since products are spread over the cores and LAPACK's small factorisations are not.
+    """
+    size = matrices.shape[2]
+    if size <= _LAPACK_SIZE:
+        identity = torch.eye(size, dtype=matrices.dtype, device=matrices.device)
+        factor = torch.linalg.cholesky(matrices)
+        inverse: Tensor = torch.linalg.solve_triangular(factor, identity, upper=False)
+        return inverse
+    half, result = size // 2, torch.zeros_like(matrices)
+    result[:, :half, :half] = first = inverse_factor(matrices[:, :half, :half])
+    below = batched_linear(matrices[:, half:, :half], first)
+    second = inverse_factor(matrices[:, half:, half:] - batched_linear(below, below))
+    result[:, half:, half:] = second
+    result[:, half:, :half] = -batched_linear(second, batched_linear(first.mT, below))
+    return result
 
 
 def _attention(

@@ -9,8 +9,13 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import probegate
+from probegate.probes.arrays import random_stream
+from probegate.probes.data.activations import Activations
+from probegate.probes.data.sample import Sample
+from probegate.probes.fitting.capacity import capacity_sweep
 from probegate.probes.fitting.held_out import held_out_scores
 from probegate.probes.fitting.probes import Probe
+from probegate.probes.fitting.sweep import Probing
 from tests.studies import planted_arrays
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -32,17 +37,19 @@ def converged(c, **options):
 @pytest.mark.parametrize("kind", FEATURES)
 @pytest.mark.parametrize("shape", [(17, 100), (120, 90), (300, 20), (40, 1)], ids=str)
 @pytest.mark.parametrize("c", [0.01, 1.0, 100.0])
-def test_probabilities_on_new_rows_match_a_converged_fit(kind, shape, c, device):
+@pytest.mark.parametrize("fits", [2, 24])
+def test_probabilities_on_new_rows_match_a_converged_fit(kind, shape, c, fits, device):
     (n, width), rng = shape, np.random.default_rng(1)
     x = FEATURES[kind](rng.normal(size=(n + 100, width)), rng)
     separable = x[:n] @ rng.normal(size=width)
-    y = np.stack([separable > np.median(separable), rng.permutation(n) < 0.3 * n], axis=1)
-    fits = probegate.fit_logistic(x[:n], y, C=c, device=device)
-    assert fits.coef.shape == (2, width)
+    permuted = (rng.permutation(n) < 0.3 * n for _ in range(fits - 1))
+    y = np.stack([separable > np.median(separable), *permuted], axis=1)
+    found = probegate.fit_logistic(x[:n], y, C=c, device=device)
+    assert found.coef.shape == (fits, width)
     centred = x - x[:n].mean(axis=0)  # the judge needs this; the intercept absorbs it
-    for column in range(2):
+    for column in (0, fits // 2, fits - 1):
         expected = converged(c).fit(centred[:n], y[:, column]).predict_proba(centred)[:, 1]
-        actual = expit(x @ fits.coef[column] + fits.intercept[column])
+        actual = expit(x @ found.coef[column] + found.intercept[column])
         np.testing.assert_allclose(actual, expected, atol=0.01)
 
 
@@ -91,3 +98,38 @@ def test_held_out_scores_learn_scaling_and_selection_from_training_rows_only(kin
                 np.testing.assert_allclose(
                     expit(scores[0, index, column, ~train]), expected, atol=0.02
                 )
+
+
+AWKWARD = {
+    "plain": lambda x, rng: x,
+    "correlated": FEATURES["correlated"],
+    "sparse": lambda x, rng: x * (rng.random(x.shape) < 0.02),  # often constant in a training
+    "heavy tails": lambda x, rng: x / rng.normal(size=x.shape),
+}
+
+
+@pytest.mark.parametrize("kind", AWKWARD)
+def test_the_capacity_sweep_equals_separate_fits_on_each_folds_own_scaling(kind, device):
+    views, labels = planted_arrays(70, 90, shifts=(2, 0), positives=25)
+    rng, rows = np.random.default_rng(0), np.arange(70)
+    views = [AWKWARD[kind](view, rng).astype(np.float32) for view in views]
+    sample = Sample(rows, labels[None].astype(np.float32), rows, ("0", "1"))
+    probing = Probing(sample, sample.split("auto", 0), Probe(), 0, torch.device(device))
+    layers = Activations({0: views[0].copy, 1: views[1].copy}, 90, "", "")
+    choices, sizes = [(0, 1.0), (1, 1.0), (0, 1.0), (0, 0.01), (0, 1.0)], [5, 60]
+    found = capacity_sweep(probing, layers, choices, sizes)
+
+    draws = random_stream(0, "random features")
+    for size, k in enumerate(sizes):
+        sets = [draws.choice(90, k, replace=False) for _ in range(50)]
+        for train, (layer, c) in zip(probing.split.outer_trainings, choices, strict=True):
+            x = StandardScaler().fit(views[layer][train]).transform(views[layer].astype(float))
+            known, y = x[train], labels[train]
+            gaps = np.abs(known[y == 1].mean(axis=0) - known[y == 0].mean(axis=0))
+            pairs = list(zip(sets, found["random"][size], strict=True))[::10]
+            if kind != "sparse":  # whose gaps tie
+                pairs.append((np.argsort(-gaps)[:k], found["top"][size]))
+            for columns, scores in pairs:
+                model = converged(c, class_weight="balanced").fit(known[:, columns], y)
+                expected = model.predict_proba(x[~train][:, columns])[:, 1]
+                np.testing.assert_allclose(expit(scores[0, ~train]), expected, atol=0.01)

@@ -1,18 +1,21 @@
 """The capacity sweep: the top K coordinates against random sets of K."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from probegate.probes.arrays import Arrays, Ints, random_stream
+from probegate.probes.arrays import Arrays, Bools, Floats, Ints, random_stream
 from probegate.probes.data.activations import Activations
-from probegate.probes.fitting.held_out import held_out_scores
-from probegate.probes.fitting.probes import Probe
+from probegate.probes.fitting.held_out import BATCH_ELEMENTS, Scaler, as_labels
+from probegate.probes.fitting.logistic import solve_logistic
+from probegate.probes.fitting.probes import Training
 from probegate.probes.fitting.sweep import Probing
 
 SIZES = (5, 10, 20, 50, 100, 200)
 RANDOM_SETS = 50
+_LEAST_VARIANCE = 1e-6
 
 
 def capacity_sizes(width: int) -> list[int]:
@@ -29,25 +32,64 @@ def capacity_sweep(
 
     Each tested fold is scored at the layer and C that were chosen for it, without it.
     """
-    targets, split = probing.sample.targets, probing.split
+    targets, split, device = probing.sample.targets, probing.split, probing.device
     rng = random_stream(probing.seed, "random features")
-    sets: list[list[Ints]] = [
-        [rng.choice(activations.width, k, replace=False) for _ in range(RANDOM_SETS)] for k in sizes
+    sets = [
+        np.array([rng.choice(activations.width, k, replace=False) for _ in range(RANDOM_SETS)])
+        for k in sizes
     ]
-    top = np.zeros((len(sizes), *targets.shape), dtype=np.float32)
-    random = np.zeros((len(sizes), RANDOM_SETS, *targets.shape), dtype=np.float32)
-    for index, (layer, c) in enumerate(choices):
-        features = activations.layer(layer, probing.sample.rows)
-        training, tested = split.trainings[index, None], split.outer == index
-        logistic = Probe("logistic", (c,))
-        for size, k in enumerate(sizes):
-            top_k = replace(logistic, kind="top_k", k=k)
-            (scores,) = held_out_scores([features], targets, training, top_k, probing.device)
-            top[size][:, tested] = scores[0, 0][:, tested]
-            views = (features[:, columns] for columns in sets[size])
-            by_set = held_out_scores(views, targets, training, logistic, probing.device)
-            random[size][..., tested] = np.stack(list(by_set))[:, 0, 0][..., tested]
-    return {"top": top, "random": random}
+    scores = np.zeros((len(sizes), 1 + RANDOM_SETS, *targets.shape), dtype=np.float32)
+    for layer, c in dict.fromkeys(choices):
+        folds = [fold for fold, choice in enumerate(choices) if choice == (layer, c)]
+        features = torch.from_numpy(activations.layer(layer, probing.sample.rows)).to(device)
+        for output, values in enumerate(targets):
+            together = _Folds(features, values, split.trainings[folds], c)
+            for size, random_sets in enumerate(sets):
+                for fold, by_set in zip(folds, together.scores(random_sets), strict=True):
+                    tested = split.outer == fold
+                    scores[size, :, output][:, tested] = by_set[:, tested]
+    return {"top": scores[:, 0], "random": scores[:, 1:]}
+
+
+class _Folds:
+    """Several trainings on one layer, as fits that share its rows and so one factorisation.
+
+    A held-out row has no weight. Standardising on a training's own rows is the same as weighing
+    each coordinate's penalty by its variance there.
+    """
+
+    def __init__(self, features: Tensor, values: Floats, trainings: Bools, c: float) -> None:
+        present = torch.from_numpy(trainings).to(features)
+        self._all_rows = torch.ones_like(present[:1])
+        scaled = Scaler.fit(features[None], self._all_rows)(features[None])
+        targets = torch.from_numpy(values).to(features.device).expand(len(present), 1, -1)
+        training = Training(scaled, present, as_labels(targets, present))
+        shares = present / present.sum(dim=1, keepdim=True)
+        variances = shares @ scaled[0].square() - (shares @ scaled[0]).square()
+        is_constant = variances < _LEAST_VARIANCE
+        self._penalties = variances.masked_fill(is_constant, 1)  # any penalty keeps these at 0
+        self._merit = training.mean_difference()[:, 0].abs() * self._penalties.rsqrt()
+        self._columns = scaled[0].T.contiguous()
+        self._labels = training.labels.transpose(0, 1)
+        self._costs = c * training.balanced_weights().transpose(0, 1)
+
+    def scores(self, random_sets: Ints) -> Floats:
+        """[trainings, sets, rows]: first on each training's own top K, then on these sets."""
+        top = self._merit.topk(random_sets.shape[1]).indices
+        sets = torch.cat([top, torch.from_numpy(random_sets).to(top.device)])
+        size = max(1, BATCH_ELEMENTS[sets.device.type] // (sets.shape[1] * self._columns.shape[1]))
+        logits = torch.cat([self._fit(part) for part in sets.split(size)]).transpose(0, 1)
+        own = logits[:, : len(top)].diagonal().T
+        return torch.cat([own[:, None], logits[:, len(top) :]], dim=1).cpu().numpy()
+
+    def _fit(self, sets: Tensor) -> Tensor:
+        features = self._columns[sets].mT
+        labels, penalties = self._labels.expand(len(sets), -1, -1), self._penalties[:, sets]
+        present = self._all_rows.expand(len(sets), -1)
+        (fit,) = solve_logistic(
+            features, present, labels, [self._costs], penalties=penalties.transpose(0, 1)
+        )
+        return fit.scores(features)
 
 
 def source_grade(auroc: float, gap: float) -> str:

@@ -13,7 +13,7 @@ from probegate.probes.fitting.probes import Probe, Training
 
 # Problems are fitted together up to this many elements in one operand: on a CPU, enough to hide
 # Python's overhead while staying in cache.
-_BATCH_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 26}
+BATCH_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 26}
 
 
 @dataclass(frozen=True)
@@ -55,13 +55,13 @@ def held_out_scores(
     columns = torch.from_numpy(targets).to(device).reshape(-1, targets.shape[-1])
     train_rows, present = _padded_rows(trainings, device)
     test_rows, _ = _padded_rows(~trainings, device)
-    labels = _as_labels(columns[:, train_rows].transpose(0, 1), present)
+    labels = as_labels(columns[:, train_rows].transpose(0, 1), present)
     tensors = (torch.from_numpy(view).to(device) for view in views)
     problems = ((view, index) for view in tensors for index in range(len(trainings)))
     finished: list[Tensor] = []
     for first in problems:
         elements = train_rows.shape[1] * max(first[0].shape[1], len(columns))
-        batch = list(chain([first], islice(problems, _BATCH_ELEMENTS[device.type] // elements)))
+        batch = list(chain([first], islice(problems, BATCH_ELEMENTS[device.type] // elements)))
         which = [index for _, index in batch]
         features = torch.stack([view[train_rows[index]] for view, index in batch])
         points = torch.stack([view[test_rows[index]] for view, index in batch])
@@ -85,7 +85,7 @@ def _padded_rows(masks: Bools, device: torch.device) -> tuple[Tensor, Tensor]:
     return padded.to(device), torch.from_numpy(present).to(device, torch.float32)
 
 
-def _as_labels(values: Tensor, present: Tensor) -> Tensor:
+def as_labels(values: Tensor, present: Tensor) -> Tensor:
     """Continuous targets become their rank among the training rows: a soft label from 0 to 1."""
     if ((values == 0) | (values == 1)).all():
         return values.float().contiguous()

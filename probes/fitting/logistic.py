@@ -1,105 +1,73 @@
-"""L2 logistic regression for many label vectors at once, with scikit-learn's objective.
+"""L2 logistic regression for many label vectors at once, with scikit-learn's objective."""
 
-Preconditioned nonlinear conjugate gradients, run on the training logits. The coefficients are
-`duals @ features`, so the penalty is `duals · logits / 2` and a step costs one matrix product.
-"""
-
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.nn.functional import normalize, pad
 
 from probegate.probes.arrays import Floats
-from probegate.probes.fitting.linear import Design, LinearFit, Ridge
+from probegate.probes.fitting.descent import descend
+from probegate.probes.fitting.linear import Design, LinearFit
 from probegate.probes.fitting.newton import newton_fit
+from probegate.probes.fitting.spaces import CURVATURE, FeatureSpace, RowSpace
 from probegate.probes.hardware import choose_device, fitting_device
 
-_CURVATURE = 0.04  # of p(1 - p); between a separable fit's and an uninformed fit's 0.25
-_TOLERANCE = 0.005  # on the largest remaining change in any training logit
-_MAX_STEPS = 100
-_MAX_STRETCH = 100  # on a loss this much flatter than assumed, float32 cannot find the optimum
-_TINY = 1e-30
+# Bounds on the Hessian's condition number. Beyond them it is factorised in float64.
+_ACCURATE_IN_FLOAT32, _DEFINITE_IN_FLOAT32 = 2e4, 5e5
 
 
 def solve_logistic(
-    design: Design, labels: Tensor, costs: Tensor, steps: int | None = None
-) -> LinearFit:
-    """`labels` and `costs` (C times each row's weight) are [problems, fits, rows].
+    features: Tensor,
+    present: Tensor,
+    labels: Tensor,
+    costs: Sequence[Tensor],
+    steps: int | None = None,
+    penalties: Tensor | None = None,
+) -> list[LinearFit]:
+    """One set of fits for each of `costs`: C times each row's weight.
 
-    With `steps`, every fit takes that many and is not run to convergence.
+    `features` is [problems, rows, width], and `present` is 0 on rows that are padding. `labels` and
+    each of `costs` are [problems, fits, rows], and `penalties` [problems, fits, width]. With
+    `steps`, every fit takes that many and is not run to convergence.
     """
-    mean_cost = costs.sum(dim=2, keepdim=True).mean(dim=1, keepdim=True) / design.n_present
-    ridge = Ridge(design, _CURVATURE * mean_cost)
-    duals, logits = torch.zeros_like(labels), torch.zeros_like(labels)
-    converged = _descend(ridge, steps, labels, costs, duals, logits)
-    fit = ridge.fit_from(duals, logits)
-    if steps is None:
-        for problem, column in (~converged).nonzero().tolist():
-            exact = newton_fit(
-                design, problem, labels[problem, column], costs.expand_as(labels)[problem, column]
+    n_rows, width = features.shape[1:]
+    n_present = present.sum(dim=1)[:, None, None]
+    curvatures = [CURVATURE * cost.sum(2, keepdim=True).mean(1, True) / n_present for cost in costs]
+    # One rows x rows product beats three narrower ones, unless there are too few to matter.
+    by_rows = penalties is None and n_rows < (2 * width if labels.shape[1] > 8 else width)
+    condition = float((torch.stack(curvatures) * _strongest_variation(features)).max())
+    is_mild = condition < (_ACCURATE_IN_FLOAT32 if by_rows and not steps else _DEFINITE_IN_FLOAT32)
+    design = Design(features, present, torch.float32 if is_mild else torch.float64)
+    with_intercept = pad(labels.new_ones(1, 1, width) if penalties is None else penalties, (0, 1))
+
+    def solve(cost: Tensor, h: Tensor) -> LinearFit:
+        space = RowSpace(design, h) if by_rows else FeatureSpace(design, h)
+        point, converged = descend(space, labels, cost, with_intercept, steps)
+        fit = space.fit_at(point)
+        for index in map(tuple, (~converged).nonzero().tolist() if steps is None else []):
+            problem = slice(index[0], index[0] + 1)
+            scales = 1 if penalties is None else penalties[index].rsqrt()
+            exact = Design(features[problem] * scales, present[problem], torch.float64)
+            weights, fit.intercept[index] = newton_fit(
+                exact, by_rows, labels[index], cost.expand_as(labels)[index]
             )
-            fit.weights[problem, column], fit.intercept[problem, column] = exact
-    return fit
+            fit.weights[index] = weights * scales
+        return fit
+
+    return list(map(solve, costs, curvatures))
 
 
-def _descend(
-    ridge: Ridge, steps: int | None, labels: Tensor, costs: Tensor, duals: Tensor, logits: Tensor
-) -> Tensor:
-    """Improves duals and logits in place. Returns which [problems, fits] have converged."""
-    h, n_rows = ridge.curvature, ridge.design.n_present.float()
-    # The weaker the penalty, the further a small error in training carries to new rows.
-    tolerance = _TOLERANCE / (h / _CURVATURE).clamp(min=1) ** 1.5
-    logit_step, dual_step = torch.zeros_like(logits), torch.zeros_like(logits)
-    previous: tuple[Tensor, Tensor] | None = None
-    unsettled = torch.ones_like(logits[..., :1], dtype=torch.bool)
-    stretch = torch.ones_like(logits[..., :1])  # how far true steps exceed the preconditioner's
-    for _ in range(steps or _MAX_STEPS):
-        errors, curvatures = _loss_derivatives(logits, labels, costs)
-        gradient = errors.add_(duals)
-        smoothed = ridge.smooth(gradient)
-        if steps is None:
-            stretch = stretch.maximum(h * n_rows / curvatures.sum(dim=2, keepdim=True))
-            unsettled &= ~(smoothed.abs().amax(dim=2, keepdim=True) * stretch < tolerance)
-            if not (unsettled & (stretch < _MAX_STRETCH)).any():
-                break
-        size = _dot(gradient, smoothed)
-        if previous is not None:  # Polak-Ribière, restarted when negative
-            momentum = (size - _dot(gradient, previous[0])) / previous[1]
-            momentum = momentum.clamp_(min=0) * unsettled
-            logit_step.mul_(momentum)
-            dual_step.mul_(momentum)
-        previous = smoothed, size.clamp(min=_TINY)
-        logit_step.sub_(smoothed)
-        dual_step.sub_(gradient).addcmul_(h, smoothed)
-
-        squared = logit_step.square()
-        penalty_bend = _dot(dual_step, logit_step).clamp_(min=_TINY)
-        length = -_dot(gradient, logit_step) / (penalty_bend + _dot(curvatures, squared))
-        # Far from the optimum a Newton step can overshoot without bound.
-        longest = 20 / squared.amax(dim=2, keepdim=True).clamp_(min=_TINY).sqrt_()
-        length = length.clamp_(-longest, longest)
-        if steps is None:  # a second Newton step along the same line
-            ahead = logits.addcmul(length, logit_step)
-            errors, curvatures = _loss_derivatives(ahead, labels, costs)
-            slope = _dot(errors.add_(duals), logit_step) + length * penalty_bend
-            correction = slope / (penalty_bend + _dot(curvatures, squared)) / length
-            length *= (1 - correction.nan_to_num_()).clamp_(0.1, 3) * unsettled
-            stretch = stretch.maximum(length)
-        logits.addcmul_(length, logit_step)
-        duals.addcmul_(length, dual_step)
-    return (~unsettled & (stretch < _MAX_STRETCH))[..., 0]
-
-
-def _loss_derivatives(logits: Tensor, labels: Tensor, costs: Tensor) -> tuple[Tensor, Tensor]:
-    probabilities = logits.sigmoid()
-    errors = (probabilities - labels).mul_(costs)
-    return errors, probabilities.addcmul_(probabilities, probabilities, value=-1).mul_(costs)
-
-
-def _dot(left: Tensor, right: Tensor) -> Tensor:
-    return (left * right).sum(dim=2, keepdim=True)
+def _strongest_variation(features: Tensor) -> Tensor:
+    """[problems, 1, 1]: about the largest eigenvalue of the Gram matrix, by power iteration."""
+    longest = torch.linalg.vector_norm(features, dim=2).argmax(dim=1)
+    rows = features[range(len(features)), longest, None] @ features.mT
+    for _ in range(2):
+        rows = normalize(normalize(rows, dim=2) @ features, dim=2) @ features.mT
+    return rows.square().sum(dim=2, keepdim=True)
 
 
 @dataclass(frozen=True)
@@ -132,5 +100,7 @@ def fit_logistic(
         raise ValueError(f"C must be positive and finite, not {C}")
     columns = labels.T.contiguous()[None]
     present = torch.ones_like(columns[:, 0])
-    fit = solve_logistic(Design(features[None], present), columns, C * present[:, None])
-    return LogisticFits(fit.coef[0].cpu().numpy(), fit.intercept[0].cpu().numpy())
+    mean = features.mean(dim=0)  # float32 can then hold what is left
+    (fit,) = solve_logistic((features - mean)[None], present, columns, [C * present[:, None]])
+    coef = fit.coef[0].double()
+    return LogisticFits(coef.cpu().numpy(), (fit.intercept[0] - coef @ mean).cpu().numpy())

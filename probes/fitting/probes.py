@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from probegate.probes.fitting.linear import Design, LinearFit
+from probegate.probes.fitting.linear import LinearFit
 from probegate.probes.fitting.logistic import solve_logistic
 from probegate.probes.fitting.mlp import fit_mlp
 from probegate.probes.fitting.sparse import solve_sparse_logistic
@@ -70,11 +70,8 @@ class Probe:
                 solve_sparse_logistic(training.features, training.labels, c * weights, steps)
                 for c in self.C
             ]
-        design = Design(
-            training.features, training.present, torch.float32 if rough else torch.float64
-        )
-        steps = _ROUGH_L2_STEPS if rough else None
-        return [solve_logistic(design, training.labels, c * weights, steps) for c in self.C]
+        steps, costs = _ROUGH_L2_STEPS if rough else None, [c * weights for c in self.C]
+        return solve_logistic(training.features, training.present, training.labels, costs, steps)
 
     def _fit_top_k(self, training: Training, rough: bool) -> list[LinearFit]:
         """Every label vector picks its own coordinates, and so becomes a problem of its own."""
