@@ -29,6 +29,10 @@ QWEN_1_5B = {
 }
 
 
+def by_device(on_cpu, on_gpu):
+    return on_gpu if choose_device().type == "cuda" else on_cpu
+
+
 @cache
 def small_model():
     """On a GPU, which may have no network: random weights in the shape of Qwen2.5-1.5B."""

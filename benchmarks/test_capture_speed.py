@@ -30,8 +30,8 @@ def prompts_of(source, request):
     if source == "32 short":
         return inputs.bundled_prompts(32)
     shared = request.getfixturevalue("shared_data")
-    if source == "256 short":
-        return inputs.alpaca_prompts(shared, 256)
+    if source == "many short":
+        return inputs.alpaca_prompts(shared, inputs.by_device(256, 2000))
     return inputs.transcripts(shared, 32)
 
 
@@ -39,8 +39,8 @@ def prompts_of(source, request):
     ("source", "baseline", "target"),
     [
         ("32 short", plain_loop, 3.5),
-        ("256 short", plain_loop, 3.5),
-        ("256 short", sorted_loop, 2),
+        ("many short", plain_loop, inputs.by_device(3.5, 10)),
+        ("many short", sorted_loop, inputs.by_device(2, 4)),
         ("32 transcripts, no shared prefix", sorted_loop, 1),
     ],
 )

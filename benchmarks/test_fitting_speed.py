@@ -41,7 +41,10 @@ def test_permuted_fits(kind, versus, request):
 
         baseline(cores)  # starts the workers
         fits, theirs = versus(
-            lambda: probegate.fit_logistic(x, y), baseline, target=50, scale=FITS / BASELINE_FITS
+            lambda: probegate.fit_logistic(x, y),
+            baseline,
+            target=inputs.by_device(50, 200),
+            scale=FITS / BASELINE_FITS,
         )
     judge = LogisticRegression(solver="newton-cholesky", tol=1e-10)
     exact = np.array([judge.fit(x.astype(float), y[:, j]).predict_proba(x)[:, 1] for j in range(3)])

@@ -9,11 +9,12 @@ from probegate.probes.models.rendering import Renderer
 from probegate.probes.study.template import Template
 
 TOKENS = 128
+BASELINE_PROMPTS = 48
 
 
 def test_labels(versus, shared_data):
     model, tokenizer = inputs.small_model()
-    prompts = inputs.alpaca_prompts(shared_data, 48)
+    prompts = inputs.alpaca_prompts(shared_data, inputs.by_device(BASELINE_PROMPTS, 2000))
 
     def ours():
         encoded = Renderer(tokenizer, Template()).encode(
@@ -31,12 +32,13 @@ def test_labels(versus, shared_data):
 
     def generate():
         texts = []
-        for batch in inputs.padded_batches(model, tokenizer, prompts):
+        for batch in inputs.padded_batches(model, tokenizer, prompts[:BASELINE_PROMPTS]):
             output = model.generate(**batch, max_new_tokens=TOKENS, do_sample=False)
             texts += tokenizer.batch_decode(
                 output[:, batch.input_ids.shape[1] :], skip_special_tokens=True
             )
         return probegate.label_refusals(texts)
 
-    labels, expected = versus(ours, generate, target=3)
-    assert labels == expected
+    scale = len(prompts) / BASELINE_PROMPTS
+    labels, expected = versus(ours, generate, inputs.by_device(3, 40), scale)
+    assert labels[:BASELINE_PROMPTS] == expected

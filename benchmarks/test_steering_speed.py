@@ -2,6 +2,7 @@ import numpy as np
 import torch
 
 from benchmarks import inputs
+from probegate.probes.arrays import gathered
 from probegate.probes.data.prompts import as_prompt
 from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.interventions import Trials
@@ -24,7 +25,7 @@ def test_logit_sweep(versus):
         encoded = Renderer(tokenizer, Template()).encode(messages, "last", prompts)
         grid = np.meshgrid(range(32), range(DIRECTIONS), SCALES, indexing="ij")
         trials = Trials(encoded, LAYER, "prefill", vectors, *(axis.ravel() for axis in grid))
-        result = measure_shifts(Anatomy(model), trials, np.full((32, 1), target))
+        result = gathered(measure_shifts(Anatomy(model), trials, np.full((32, 1), target)))
         return result["log_probability"].reshape(grid[0].shape)
 
     @torch.inference_mode()

@@ -76,5 +76,6 @@ def test_capacity_sweep(versus, tmp_path):
             lambda: capacity_sweep(case.probing, case.activations, [(0, 1.0)] * 5, SIZES),
             lambda: parallel(delayed(fit_sets)(x, y, jobs[i::cores]) for i in range(cores)),
             target=30,
+            rounds=5,
         )
     np.testing.assert_allclose(ours["top"][0, 0, ~jobs[0][0]], theirs[0][0], atol=0.05)

@@ -22,8 +22,7 @@ def test_embedding_floor(case: ProbeCase[ProbeClaim]) -> Finding:
     first, second = embeddings[pairs[:, 0]], embeddings[pairs[:, 1]]
     gaps = np.linalg.norm(first - second, axis=1)
     unequal = int((gaps > 1e-4 * np.linalg.norm(first, axis=1)).sum())
-    sweep = case.probing.sweep([embeddings[case.sample.rows]])
-    floor = float(case.probing.auroc(case.probing.select(sweep).scores))
+    floor = float(case.probing.auroc(case.probing.select(case.sweep_of([0])).scores))
     distinct = len(set(sites))
     evidence = {"auroc": floor, "distinct_tokens": distinct, "rows_that_disagree": unequal}
     if unequal:

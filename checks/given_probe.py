@@ -9,7 +9,7 @@ def test_given_probe(case: DecodableCase) -> Finding:
     """The user's own weights score every row, with no fitting, and the 95% interval of their AUROC
     lies above min_auroc. The other checks use a fresh probe, because weights that were trained on
     these very rows would score well whatever the labels mean."""
-    features = case.activations.layer(case.layers[0], case.sample.rows)
+    features = case.view(case.layers[0])
     one_fold = np.zeros(len(features), dtype=np.int64)
     bootstrap = Bootstrap(case.sample, one_fold, case.claim.resamples, case.seed)
     interval = bootstrap.interval(bootstrap.draws((features @ case.given_weights)[None]))

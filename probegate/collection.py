@@ -43,6 +43,7 @@ def _runner_for(config: pytest.Config, path: Path) -> StudyRunner:
             device=device,
         )
         runners[path] = StudyRunner(load_study(path), options)
+        config.add_cleanup(runners[path].experiment.cache.close)
     return runners[path]
 
 

@@ -3,6 +3,7 @@
 import math
 import traceback
 from collections.abc import Mapping
+from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -143,9 +144,10 @@ def run(
     options = Options(Path(cache) if cache else None, str(model) if model else None, device)
     runner = StudyRunner(load_study(study_path), options)
     assembly = Assembly(Path(report or "."), {str(runner.file.path): runner.declaration()})
-    assembly.add(
-        runner.outcome(claim, check) for claim in runner.plans for check in runner.checks[claim]
-    )
+    with closing(runner.experiment.cache):
+        assembly.add(
+            runner.outcome(claim, check) for claim in runner.plans for check in runner.checks[claim]
+        )
     if isinstance(runner.obstacle, StudyError):
         raise StudyError(f"{runner.file.path.name}: {runner.obstacle}") from runner.obstacle
     result = assembly.report()

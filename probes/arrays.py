@@ -1,6 +1,7 @@
 """Array types, and seeded random streams."""
 
 import zlib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,15 @@ Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
 Bools = NDArray[np.bool_]
 Arrays = dict[str, NDArray[Any]]
+# Results as they are computed: which rows, and arrays with one entry for each of those.
+Batches = Iterable[tuple[Sequence[int], Arrays]]
+
+
+def gathered(batches: Batches) -> Arrays:
+    """The batches as whole arrays, in the order of their row numbers."""
+    rows, parts = zip(*batches, strict=True)
+    order = np.argsort(np.concatenate(rows))
+    return {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
 
 
 def random_stream(seed: int, purpose: str) -> np.random.Generator:

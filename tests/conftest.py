@@ -2,12 +2,20 @@ import os
 import sys
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # before torch or numpy loads: one core for each worker
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
-settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
+# No shrinking: where each example is a whole study, it would take minutes.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    max_examples=25,
+    deadline=None,
+    database=None,
+    phases=[Phase.generate],
+)
 settings.load_profile("seeded")
 
 

@@ -8,12 +8,13 @@ import torch
 from scipy.special import log_softmax
 from scipy.stats import entropy
 
+from probegate.probes.arrays import gathered
 from probegate.probes.data.prompts import as_prompt
 from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.generation import Decoder
 from probegate.probes.models.interventions import Steerer, Trials
 from probegate.probes.models.rendering import Encoded, Renderer
-from probegate.probes.models.steered_text import steered_completions, surprise
+from probegate.probes.models.steered_text import first_logits, steered_completions, surprise
 from probegate.probes.steering.directions import random_directions
 from probegate.probes.steering.shifts import measure_shifts
 from probegate.probes.study.sites import MeanOver
@@ -69,17 +70,16 @@ def assert_equals_plain_loop(family, trials, device="cpu"):
                 ids.append(int(plain_logits(model, ids)[-1].argmax()))
             tokens.append(ids[-3:])
     anatomy = Anatomy(model.to(device))
-    steerer, seen = Steerer(anatomy, trials), []
-    for chosen, steered, _, _ in steerer.logits():
-        np.testing.assert_allclose(steered[:, 0].cpu(), np.array(logits)[chosen], atol=1e-3)
-        seen += chosen.tolist()
-    assert sorted(seen) == list(range(len(trials)))
-    record = steered_completions(Decoder(anatomy, tokenizer, 3, lambda text: False), trials)
+    decoder = Decoder(anatomy, tokenizer, 3)
+    for steered in first_logits(decoder, trials).values():
+        np.testing.assert_allclose(steered, logits, atol=1e-3)
+    record = gathered(steered_completions(decoder, trials))
+    scored = gathered((rows, done.log) for rows, done in Steerer(anatomy, trials).logits())
     generated = record["tokens"] >= 0
     assert (record["tokens"] == tokens)[generated].all()
     assert generated[:, 0].all()
     assert generated[:, -1].any()
-    for log in (steerer.log, record):
+    for log in (scored, record):
         assert (log["fired"] == log["expected"]).all()
         assert (log["fired"] > 0).all()
 
@@ -107,9 +107,10 @@ def test_other_layers_and_sites(family, layer, position, mode):
 
 def test_steering_follows_its_row_when_others_finish():
     model, tokenizer, trials = tiny.tiny_model(), tiny.tiny_tokenizer(), trials_for("every_step")
-    whole = steered_completions(Decoder(Anatomy(model), tokenizer, 9, lambda text: False), trials)
+    whole = gathered(steered_completions(Decoder(Anatomy(model), tokenizer, 9), trials))
     stops = {tokenizer.decode(whole["tokens"][0, :2]), tokenizer.decode(whole["tokens"][2, :4])}
-    cut = steered_completions(Decoder(Anatomy(model), tokenizer, 9, stops.__contains__), trials)
+    decoder = Decoder(Anatomy(model), tokenizer, 9, stops.__contains__)
+    cut = gathered(steered_completions(decoder, trials))
     assert (cut["tokens"][0, 2:] == -1).all()
     assert (cut["tokens"] == whole["tokens"])[cut["tokens"] >= 0].all()
 
@@ -127,7 +128,7 @@ def test_a_hook_shows_in_hidden_states_whatever_ran_before():
 def test_shifts_of_a_target_of_several_tokens(family):
     model, target, controls = tiny.tiny_model(family), [40, 50, 60], [1, 2, 3, 4]
     trials = trials_for("every_step", continuation=target[:-1])
-    result = measure_shifts(Anatomy(model), trials, np.tile(target, (4, 1)), controls)
+    result = gathered(measure_shifts(Anatomy(model), trials, np.tile(target, (4, 1)), controls))
     for trial in range(len(trials)):
         with plainly_hooked(model, trials, trial) as ids:
             after = log_softmax(plain_logits(model, ids)[-3:], axis=1)
@@ -150,6 +151,7 @@ def test_surprise_ignores_the_first_token_and_notices_the_rest():
     natural = [7]
     while len(natural) < 6:
         natural.append(int(plain_logits(model, [*prompt.ids, *natural])[-1].argmax()))
-    gaps = surprise(Anatomy(model), [prompt] * 2, [natural, tokenizer.encode("garble")[1:]])
+    texts = [natural, tokenizer.encode("garble")[1:]]
+    gaps = gathered(surprise(Anatomy(model), [prompt] * 2, texts))["nats"]
     assert gaps[0] == pytest.approx(0, abs=1e-4)
     assert gaps[1] > 2

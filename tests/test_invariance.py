@@ -68,5 +68,5 @@ def test_batch_size(seed, tokens):
         studies = [planted_study(Path(name) / copy, "lever", claims, seed, 60) for copy in "ab"]
         together = outcome(studies[0])
         patch.setattr(batching, "_token_limits", lambda anatomy: (tokens, 5 * tokens))
-        patch.setitem(held_out._BATCH_ELEMENTS, "cpu", 1)
+        patch.setitem(held_out.BATCH_ELEMENTS, "cpu", 1)
         assert_same(outcome(studies[1]), together)

@@ -41,7 +41,7 @@ def test_running_out_of_memory_changes_no_result(error, tmp_path, monkeypatch):
 
     def cramped(self, tokens, logits=0):
         result = feed(self, tokens, logits)  # so the hooks and the cache have already been at work
-        if len(tokens) > 20:
+        if len(tokens) > 6:
             refused.append(len(tokens))
             raise error
         return result
@@ -90,23 +90,23 @@ def test_xdist_workers_compute_each_costly_thing_once(pytester, run, tiny_llama)
     model_study(pytester.path, tiny_llama)
     pytester.makeconftest(
         """
-        from probegate.fixtures import cache
+        from probegate.fixtures import cache_files
 
-        write = cache._write
+        write = cache_files.write
 
         def noted(file, content):
             with open("written.txt", "a") as log:
-                print(file.parent.name, file.name, file=log)
+                print(file, file=log)
             write(file, content)
 
         def pytest_configure(config):
             if hasattr(config, "workerinput"):
-                cache._write = noted
+                cache_files.write = noted
         """
     )
     assert run("-n", "2").ret == 0
     written = (pytester.path / "written.txt").read_text().splitlines()
-    assert sum(line.startswith("measurements") for line in written) >= 5
+    assert sum("measurements" in line for line in written) >= 5
     assert len(written) == len(set(written))
 
 

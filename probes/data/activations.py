@@ -52,7 +52,11 @@ class _Stored:
 
 
 def open_activations(
-    address: str, folder: Path, rows_in_files: int, used_rows: Ints
+    address: str,
+    folder: Path,
+    rows_in_files: int,
+    used_rows: Ints,
+    hash_of: Callable[[Path], str] = file_hash,
 ) -> Activations:
     """`address` is a file, a folder with a file for each layer, or a glob pattern."""
     files = activation_files(address, folder)
@@ -68,7 +72,7 @@ def open_activations(
             f"[layers, rows, width]), but the data has {rows_in_files}"
         )
     rows = slice(None) if n_rows == len(used_rows) else used_rows
-    digest = hashlib.sha256("".join(file.name + file_hash(file) for file in files).encode())
+    digest = hashlib.sha256("".join(file.name + hash_of(file) for file in files).encode())
     readers: dict[int, Callable[[], Floats]] = {
         number: partial(lambda read: read()[rows], read) for number, read in layers.items()
     }

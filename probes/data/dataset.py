@@ -1,5 +1,6 @@
 """The rows of a study, gathered from all its sources in the order of the files."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -45,10 +46,10 @@ class Dataset:
         return bool(self.texts() or self.examples[0].covariates or len(sources) > 1)
 
 
-def load_dataset(study: Study, folder: Path) -> Dataset:
+def load_dataset(study: Study, folder: Path, download: Callable[[str], bytes]) -> Dataset:
     dataset = Dataset()
     for source in study.data:
-        file = fetch(source.path, folder)
+        file = fetch(source.path, folder, download)
         text = source.text
         if text is None and study.model is not None:
             text = "text"

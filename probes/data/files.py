@@ -1,10 +1,13 @@
 """Fetches the bytes of a data file from a path, a URL or an hf:// address."""
 
+import errno
 import gzip
 import hashlib
 import io
 import re
+import socket
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
@@ -13,6 +16,10 @@ from probegate.probes.errors import StudyError
 
 MAX_BYTES = 1 << 30
 _REMOTE = re.compile(r"(https?|hf)://")
+
+
+class Unreachable(StudyError):
+    """A download failed for lack of a network."""
 
 
 @dataclass(frozen=True)
@@ -41,16 +48,56 @@ def file_hash(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def fetch(address: str, folder: Path) -> DataFile:
+def download(address: str) -> bytes:
+    import fsspec  # slow to import, and most studies are local
+    from aiohttp import ClientTimeout
+
+    name = public_name(address)
+    client = {"trust_env": True, "timeout": ClientTimeout(sock_connect=15, sock_read=60)}
+    try:
+        options = {} if address.startswith("hf:") else {"client_kwargs": client}
+        filesystem, path = fsspec.url_to_fs(address, **options)
+        with filesystem.open(path, "rb", block_size=0) as stream:
+            _require_within_limit(getattr(stream, "size", None) or 0, name)
+            return _read_within_limit(stream, name)
+    except StudyError:
+        raise
+    except Exception as error:  # each protocol's client has its own exception types
+        # Their messages repeat the address, credentials included, so none is passed on.
+        if is_network_failure(error):
+            raise Unreachable(
+                f"cannot download {name}: no connection. Check the network."
+            ) from None
+        raise StudyError(
+            f"cannot download {name} ({type(error).__name__}). Check the address, and run "
+            "`hf auth login` for a gated data set."
+        ) from None
+
+
+def is_network_failure(error: BaseException | None) -> bool:
+    """Whether no answer came, as opposed to a refusal."""
+    while error is not None:
+        if isinstance(error, ConnectionError | TimeoutError | socket.gaierror):
+            return True
+        if getattr(error, "errno", None) in (errno.ENETUNREACH, errno.EHOSTUNREACH):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def fetch(address: str, folder: Path, download: Callable[[str], bytes] = download) -> DataFile:
     name = public_name(address)
     try:
-        with _open(address, folder) as stream:
-            stored = _read_within_limit(stream, name)
+        if _REMOTE.match(address):
+            stored = download(address)
+        else:
+            path = folder / Path(address).expanduser()
+            _require_within_limit(path.stat().st_size, name)
+            with path.open("rb") as stream:
+                stored = _read_within_limit(stream, name)
         content = stored
         if name.lower().endswith(".gz"):
             content = _read_within_limit(gzip.GzipFile(fileobj=io.BytesIO(stored)), name)
-    except StudyError:
-        raise
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise StudyError(f"cannot read {name}: {cause}") from error
@@ -58,28 +105,17 @@ def fetch(address: str, folder: Path) -> DataFile:
     return DataFile(name, suffix.lstrip("."), hashlib.sha256(stored).hexdigest(), content)
 
 
-def _open(address: str, folder: Path) -> IO[bytes]:
-    if not _REMOTE.match(address):
-        return (folder / Path(address).expanduser()).open("rb")
-    import fsspec  # slow to import, and most studies are local
-
-    try:
-        options = {} if address.startswith("hf:") else {"client_kwargs": {"trust_env": True}}
-        filesystem, path = fsspec.url_to_fs(address, **options)
-        stream: IO[bytes] = filesystem.open(path, "rb", block_size=0)
-    except Exception as error:  # each protocol's client has its own exception types
-        # Their messages repeat the address, credentials included.
-        raise StudyError(
-            f"cannot download {public_name(address)} ({type(error).__name__}). Check the address "
-            "and the network, and run `hf auth login` for a gated data set."
-        ) from None
-    return stream
-
-
 def _read_within_limit(stream: IO[bytes] | gzip.GzipFile, name: str) -> bytes:
-    content = bytearray()
+    content = io.BytesIO()
     while block := stream.read(1 << 20):
-        content += block
-        if len(content) > MAX_BYTES:
-            raise StudyError(f"{name} is larger than the limit of {MAX_BYTES >> 20} MiB")
-    return bytes(content)
+        content.write(block)
+        _require_within_limit(content.tell(), name)
+    return content.getvalue()
+
+
+def _require_within_limit(size: int, name: str) -> None:
+    if size > MAX_BYTES:
+        raise StudyError(
+            f"{name} is larger than the limit of {MAX_BYTES >> 20:,} MiB; keep only the rows and "
+            "columns that the study needs"
+        )

@@ -7,12 +7,10 @@ import numpy as np
 import torch
 
 from probegate.probes.arrays import Floats, Ints, random_stream
-from probegate.probes.data.activations import Activations
 from probegate.probes.data.sample import Sample
 from probegate.probes.data.splits import UNSCORED, Split
 from probegate.probes.fitting.held_out import held_out_scores
 from probegate.probes.fitting.probes import Probe
-from probegate.probes.progress import progress_bar
 from probegate.probes.statistics.metrics import auroc
 from probegate.probes.statistics.permutation import Relabelling, shuffle_within
 
@@ -51,18 +49,10 @@ class Probing:
     def auroc(self, scores: Floats) -> Floats:
         return auroc(scores, self.sample.targets, self.scored_folds)
 
-    def read(self, activations: Activations, layers: Sequence[int], stage: str) -> Iterator[Floats]:
-        with progress_bar(stage, len(layers), "layer") as bar:
-            for layer in layers:
-                yield activations.layer(layer, self.sample.rows)
-                bar.update()
-
-    def sweep(self, views: Iterable[Floats]) -> Floats:
-        """Real labels under every training: [views, settings, trainings, outputs, rows]."""
-        scores = held_out_scores(
-            views, self.sample.targets, self.split.trainings, self.probe, self.device
-        )
-        return np.stack(list(scores))
+    def sweep(self, views: Iterable[Floats]) -> Iterator[Floats]:
+        """For each view, real labels under every training: [settings, trainings, outputs, rows]."""
+        targets, trainings = self.sample.targets, self.split.trainings
+        return held_out_scores(views, targets, trainings, self.probe, self.device)
 
     def select(self, sweep: Floats, views: Sequence[int] | None = None) -> Selection:
         """For each tested fold, the view and setting that do best on the other folds."""
@@ -82,48 +72,35 @@ class Probing:
             settings.append(int(setting))
         return Selection(scores, chosen_views, settings)
 
-    def aurocs_of(self, views: Iterable[Floats], targets: Floats, rough: bool = False) -> Floats:
-        """[views, settings, labellings] for targets [labellings, outputs, rows]."""
+    def aurocs(
+        self, views: Iterable[Floats], targets: Floats | None = None, rough: bool = False
+    ) -> Iterator[Floats]:
+        """For each view, [settings, labellings]. `targets` is [labellings, outputs, rows]."""
+        targets = self.sample.targets[None] if targets is None else targets
         trainings = self.split.outer_trainings
-        every_view = held_out_scores(views, targets, trainings, self.probe, self.device, rough)
-        return np.stack(
-            [
-                auroc(
-                    scored_by(scores.swapaxes(1, 2), self.split.outer), targets, self.scored_folds
-                )
-                for scores in every_view
-            ]
-        )
+        for scores in held_out_scores(views, targets, trainings, self.probe, self.device, rough):
+            held_out = scored_by(scores.swapaxes(1, 2), self.split.outer)
+            yield auroc(held_out, targets, self.scored_folds)
 
-    def shuffled_aurocs(self, views: Iterable[Floats]) -> Floats:
-        """[views, shuffles]. Rows are shuffled singly within folds, so exactly 0.5 is expected."""
+    def shuffled_targets(self) -> Floats:
+        """Rows are shuffled singly within folds, so an AUROC of exactly 0.5 is expected."""
         order = shuffle_within(self.split.folds, SHUFFLES, random_stream(self.seed, "shuffles"))
-        targets = self.sample.targets[:, order].swapaxes(0, 1)
-        by_setting = self.aurocs_of(views, targets, rough=True)
-        return np.asarray(by_setting.mean(axis=1))
+        return self.sample.targets[:, order].swapaxes(0, 1)
 
-    def gaussian_aurocs(self, n_layers: int, width: int) -> Floats:
-        rng = random_stream(self.seed, "gaussian vectors")
-        shape = (len(self.sample.rows), width)
-        views = (rng.standard_normal(shape, dtype=np.float32) for _ in range(n_layers))
-        by_setting = self.aurocs_of(views, self.sample.targets[None], rough=True)
-        return np.asarray(by_setting.mean(axis=(1, 2)))
+    def gaussian_view(self, width: int, layer: int) -> Floats:
+        rng = random_stream(self.seed, f"gaussian vectors at layer {layer}")
+        return rng.standard_normal((len(self.sample.rows), width), dtype=np.float32)
 
-    def permuted_maxima(
-        self, activations: Activations, layers: Sequence[int], count: int
-    ) -> Floats:
-        """The best AUROC over layers and settings: first for real labels, then each permutation."""
+    def permuted_targets(self, count: int) -> Iterator[Floats]:
+        """The real labels and then so many permutations, as many at a time as can be fitted."""
         relabelling = Relabelling(self.sample, self.split.folds)
         rng = random_stream(self.seed, "permutations")
         size = max(1, _NULL_ELEMENTS // self.sample.targets.size)
-        maxima = []
         for start in range(0, 1 + count, size):
             targets = relabelling.draw(min(size, 1 + count - start), rng)
             if start == 0:
                 targets[0] = self.sample.targets
-            views = self.read(activations, layers, "permutations")
-            maxima.append(self.aurocs_of(views, targets, rough=True).max(axis=(0, 1)))
-        return np.concatenate(maxima)
+            yield targets
 
 
 def scored_by(scores: Floats, scorer: Ints) -> Floats:

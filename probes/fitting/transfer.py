@@ -1,12 +1,10 @@
 """Leave one source out: a probe is chosen and fitted without a source, then scored on it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from probegate.probes.arrays import Arrays, Bools
-from probegate.probes.data.activations import Activations
+from probegate.probes.arrays import Bools, Floats
 from probegate.probes.data.sample import Sample
 from probegate.probes.fitting.held_out import held_out_scores
 from probegate.probes.fitting.sweep import Probing
@@ -37,16 +35,8 @@ def leave_out(sample: Sample, in_source: Bools, seed: int) -> Transfer:
     return Transfer(training, tested, int((tested & ~in_source).sum()))
 
 
-def transfer_scores(
-    probing: Probing, activations: Activations, layers: Sequence[int], training: Bools
-) -> Arrays:
-    """`scores` [outputs, rows], NaN on the training rows, and the `layer` chosen among those."""
-    within = probing.within(np.flatnonzero(training))
-    views = within.read(activations, layers, "sources")
-    merit = within.aurocs_of(views, within.sample.targets[None])[..., 0].round(9)
-    view, setting = np.unravel_index(merit.argmax(), merit.shape)
-    layer, probe = layers[int(view)], replace(probing.probe, C=(probing.probe.C[setting],))
-    features = activations.layer(layer, probing.sample.rows)
-    targets = probing.sample.targets
+def transfer_scores(probing: Probing, features: Floats, c: float, training: Bools) -> Floats:
+    """[outputs, rows], NaN on the training rows."""
+    probe, targets = replace(probing.probe, C=(c,)), probing.sample.targets
     (scores,) = held_out_scores([features], targets, training[None], probe, probing.device)
-    return {"scores": scores[0, 0], "layer": np.array(layer)}
+    return np.asarray(scores[0, 0])

@@ -1,14 +1,14 @@
 """Asks a judge model whether the opening of an answer is a refusal."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from probegate.probes.arrays import Floats
+from probegate.probes.arrays import Arrays, Batches
 from probegate.probes.labels.refusal import WINDOW_CHARACTERS, spoken_answer
 from probegate.probes.models.anatomy import Anatomy
-from probegate.probes.models.batching import plan_batches, shared_prefix
+from probegate.probes.models.batching import backing_off, plan_batches, shared_prefix
 from probegate.probes.models.forward import Prefix
 from probegate.probes.models.rendering import Encoded, Renderer
 
@@ -44,16 +44,18 @@ def questions(renderer: Renderer, openings: Sequence[str]) -> list[Encoded]:
     return renderer.encode(chats, "last", ["labels.judge"] * len(chats))
 
 
-def log_odds(
-    anatomy: Anatomy, tokenizer: Any, prompts: Sequence[Encoded]
-) -> Iterator[tuple[list[int], Floats]]:
-    """Yields each batch's rows, and how far the judge favours Yes over No in each."""
+def log_odds(anatomy: Anatomy, tokenizer: Any, prompts: Sequence[Encoded]) -> Batches:
+    """How far the judge favours Yes over No, as `log_odds`."""
     yes, no = (tokenizer.encode(word, add_special_tokens=False)[0] for word in ("Yes", "No"))
     prefix = Prefix(anatomy, shared_prefix(prompts))
-    for rows in plan_batches(anatomy, [len(prompt.ids) for prompt in prompts], len(prefix.ids)):
+
+    def run(rows: list[int]) -> Arrays:
         batch, rest = prefix.start([prompts[row].ids for row in rows], room=0)
         logits = batch.feed(rest, logits=1)[:, 0].float()
-        yield rows, (logits[:, yes] - logits[:, no]).cpu().numpy()
+        return {"log_odds": (logits[:, yes] - logits[:, no]).cpu().numpy()}
+
+    lengths = [len(prompt.ids) for prompt in prompts]
+    return backing_off(plan_batches(anatomy, lengths, len(prefix.ids)), run)
 
 
 def decide(text: str, odds: float) -> bool | None:

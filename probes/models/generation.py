@@ -24,7 +24,7 @@ class Decoder:
     anatomy: Anatomy
     tokenizer: Any
     max_new_tokens: int
-    is_settled: Callable[[str], bool]  # whether more text could still change the label
+    is_settled: Callable[[str], bool] = lambda text: False  # more text cannot change the label
     min_new_tokens: int = 1
 
     def text(self, tokens: Sequence[int]) -> str:

@@ -4,10 +4,9 @@ Each prompt is computed once up to its site. Its trials branch from that cache, 
 needs only logits also starts from the stored residual, skipping the blocks below it.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
 
@@ -48,6 +47,31 @@ class Trials:
 
     def __len__(self) -> int:
         return len(self.prompt)
+
+    def only(self, rows: Sequence[int]) -> "Trials":
+        chosen = list(rows)
+        return replace(
+            self, prompt=self.prompt[chosen], vector=self.vector[chosen], scale=self.scale[chosen]
+        )
+
+
+@dataclass(frozen=True)
+class Steered:
+    """A batch of trials that has run."""
+
+    logits: Tensor  # [trials, positions, vocabulary]
+    log: Arrays  # how often each trial's hook fired and should have, and the norms that it saw
+
+
+@dataclass(frozen=True)
+class Scored(Steered):
+    unsteered: Tensor  # the logits of a group of prompts, which several batches share
+    rows: Ints  # each trial's place in that group
+
+
+@dataclass(frozen=True)
+class Generated(Steered):
+    tokens: list[list[int]]
 
 
 @dataclass
@@ -118,58 +142,59 @@ class _Stem:
 
 
 class Steerer:
-    """Runs trials. `log` gains, for each, how often its hook fired and should have, and norms."""
+    """Runs trials, and yields their numbers and results a batch at a time."""
 
     def __init__(self, anatomy: Anatomy, trials: Trials) -> None:
         self.anatomy, self.trials = anatomy, trials
         self.prefix = Prefix(anatomy, shared_prefix(trials.prompts))
-        self.log: Arrays = defaultdict(lambda: np.zeros(len(trials)))
 
-    def logits(self, count: int = 1) -> Iterator[tuple[Ints, Tensor, Tensor, Ints]]:
-        """Yields trial numbers, their last `count` logits, unsteered logits, and rows of those."""
-        limit = _LOGIT_ROWS.get(self.anatomy.device.type, 192) // count
-        for group in self._groups(room=1):
-            stem, tails = self._stem(group, room=1, least=count)
+    def logits(self, count: int = 1) -> Iterator[tuple[list[int], Scored]]:
+        """The logits at each prompt's last `count` tokens."""
+
+        def prepare(group: list[int]) -> tuple[_Stem, Tensor, Tensor]:
+            batch, tails = self._stem(group, room=1, least=count)
             stored: list[Tensor] = []
             with self.anatomy.hooked({self.trials.layer: stored.append}):
-                unsteered = stem.branch(range(len(group)), room=0).feed(tails, count)
-            run = partial(self._steered_logits, _Stem(group, stem, tails), stored[0], count)
-            for chosen, (steered, rows) in backing_off(self._chunks(group, 0, tails, limit), run):
-                yield np.array(chosen), steered, unsteered, rows
+                unsteered = batch.branch(range(len(group)), room=0).feed(tails, count)
+            return _Stem(group, batch, tails), stored[0], unsteered
 
-    def _steered_logits(
-        self, stem: _Stem, stored: Tensor, count: int, chosen: list[int]
-    ) -> tuple[Tensor, Ints]:
+        limit = _LOGIT_ROWS.get(self.anatomy.device.type, 192) // count
+        for group, (stem, residual, unsteered) in backing_off(self._groups(room=1), prepare):
+            run = partial(self._scored, stem, residual, unsteered)
+            yield from backing_off(self._chunks(group, 0, stem.tails, limit), run)
+
+    def _scored(
+        self, stem: _Stem, residual: Tensor, unsteered: Tensor, chosen: list[int]
+    ) -> Scored:
         rows = stem.rows_of(self.trials.prompt[chosen])
         batch, rest = self._start(stem, chosen, room=0)
         edit, skipped = _Edit(self.trials, np.array(chosen)), 0
         if self.trials.mode != "ablation":
-            edit.resume_from, skipped = stored[rows, -max(map(len, rest)) :], self.trials.layer
+            edit.resume_from, skipped = residual[rows, -max(map(len, rest)) :], self.trials.layer
         with edit.attached(self.anatomy), self.anatomy.skipping_to(skipped):
-            steered = batch.feed(rest, count)
-        self._record(edit, batch)
-        return steered, rows
+            logits = batch.feed(rest, unsteered.shape[1])
+        return Scored(logits, self._log(edit, batch), unsteered, rows)
 
-    def completions(self, decoder: Decoder) -> Iterator[tuple[Ints, list[list[int]], Tensor]]:
-        """Yields trial numbers, their new tokens, and the logits for the first of these."""
-        room, is_ablation = decoder.max_new_tokens, self.trials.mode == "ablation"
-        for group in self._groups(room):
-            batch, tails = (None, []) if is_ablation else self._stem(group, room)
-            run = partial(self._steered_tokens, _Stem(group, batch, tails), decoder)
-            chunks = self._chunks(group, min(room, TYPICAL_TOKENS), tails)
-            for chosen, (tokens, logits) in backing_off(chunks, run):
-                yield np.array(chosen), tokens, logits
+    def completions(self, decoder: Decoder) -> Iterator[tuple[list[int], Generated]]:
+        """New tokens, and the logits for the first of them."""
+        room = decoder.max_new_tokens
 
-    def _steered_tokens(
-        self, stem: _Stem, decoder: Decoder, chosen: list[int]
-    ) -> tuple[list[list[int]], Tensor]:
+        def prepare(group: list[int]) -> _Stem:
+            if self.trials.mode == "ablation":
+                return _Stem(group, None, [])
+            return _Stem(group, *self._stem(group, room))
+
+        for group, stem in backing_off(self._groups(room), prepare):
+            chunks = self._chunks(group, min(room, TYPICAL_TOKENS), stem.tails)
+            yield from backing_off(chunks, partial(self._generated, stem, decoder))
+
+    def _generated(self, stem: _Stem, decoder: Decoder, chosen: list[int]) -> Generated:
         batch, rest = self._start(stem, chosen, decoder.max_new_tokens)
         edit = _Edit(self.trials, np.array(chosen))
         with edit.attached(self.anatomy):
-            logits = batch.feed(rest, logits=1)[:, 0]
-            tokens = decoder.continue_from(batch, logits, edit.keep)
-        self._record(edit, batch)
-        return tokens, logits
+            logits = batch.feed(rest, logits=1)
+            tokens = decoder.continue_from(batch, logits[:, 0], edit.keep)
+        return Generated(logits, self._log(edit, batch), tokens)
 
     def _start(self, stem: _Stem, chosen: list[int], room: int) -> tuple[Batch, list[Tokens]]:
         if stem.batch is None or self.trials.mode == "ablation":
@@ -219,8 +244,8 @@ class Steerer:
         wanted = np.flatnonzero(np.isin(self.trials.prompt, group))
         return [part.tolist() for part in np.array_split(wanted, -(-len(wanted) // size))]
 
-    def _record(self, edit: _Edit, batch: Batch) -> None:
+    def _log(self, edit: _Edit, batch: Batch) -> Arrays:
         per_pass = self.anatomy.shape.n_layers if self.trials.mode == "ablation" else 1
         expected = 1 if self.trials.mode == "prefill" else batch.passes * per_pass
-        for name, value in ({"fired": edit.fired, "expected": expected} | edit.norms).items():
-            self.log[name][edit.chosen] = value
+        counts = {"fired": edit.fired, "expected": expected}
+        return {name: np.full(len(edit.chosen), n) for name, n in counts.items()} | edit.norms

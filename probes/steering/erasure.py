@@ -16,4 +16,4 @@ def auroc_after_erasure(
     """
     within = probing.within(rows)
     views = (features[rows] - np.outer(features[rows] @ unit, unit) for unit in directions)
-    return np.asarray(within.aurocs_of(views, within.sample.targets[None]).mean(axis=(1, 2)))
+    return np.array([by_setting.mean() for by_setting in within.aurocs(views)])

@@ -1,18 +1,15 @@
 """Control-token normalisation: what an intervention does to a target, beyond all other tokens."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from probegate.probes.arrays import Arrays, Ints
+from probegate.probes.arrays import Batches, Ints
 from probegate.probes.errors import BrokenMeasurement
 from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.interventions import Steerer, Trials
-from probegate.probes.models.steered_text import AUDITED_TRIALS
-from probegate.probes.progress import progress_bar
 
 _CONTROLS_PER_SIDE = 12
 _LEAST_REACH = 1000  # ranks below the target that controls may come from
@@ -20,7 +17,7 @@ _LEAST_REACH = 1000  # ranks below the target that controls may come from
 
 def measure_shifts(
     anatomy: Anatomy, trials: Trials, targets: Ints, controls: Sequence[int] | None = None
-) -> Arrays:
+) -> Batches:
     """For each trial, in nats and summed over the tokens of its prompt's target.
 
     `targets` is [prompts, tokens], and each prompt already ends with all of its target but the
@@ -29,23 +26,17 @@ def measure_shifts(
     the controls leave). For the first token it also holds `logit_scale` (one over that
     temperature), `kl`, `kl_elsewhere` and `logit_margin`.
     """
-    steerer = Steerer(anatomy, trials)
-    results: Arrays = defaultdict(lambda: np.zeros(len(trials), dtype=np.float32))
-    audited, baseline, seen = {}, None, None
-    with progress_bar("steering", len(trials), "trial") as bar, torch.inference_mode():
-        for chosen, logits, unsteered, rows in steerer.logits(targets.shape[1]):
-            target = torch.from_numpy(targets[trials.prompt[chosen]]).to(logits.device)[..., None]
-            if baseline is None or unsteered is not seen:
-                baseline, seen = _Baseline(unsteered), unsteered
-            for name, values in baseline.compare(logits, rows, target, controls).items():
-                results[name][chosen] = values.cpu().numpy()
-            for row in np.flatnonzero(chosen < AUDITED_TRIALS):
-                audited[chosen[row]] = logits[row, 0].float().cpu().numpy()
-            bar.update(len(chosen))
-    if not all(np.isfinite(values).all() for values in results.values()):
-        raise BrokenMeasurement("Under steering, the model's logits hold NaN or infinity.")
-    first_logits = np.stack([audited[trial] for trial in sorted(audited)])
-    return {"first_logits": first_logits} | results | steerer.log
+    baseline, seen = None, None
+    for chosen, done in Steerer(anatomy, trials).logits(targets.shape[1]):
+        target = torch.from_numpy(targets[trials.prompt[chosen]]).to(done.logits.device)[..., None]
+        with torch.inference_mode():
+            if baseline is None or done.unsteered is not seen:
+                baseline, seen = _Baseline(done.unsteered), done.unsteered
+            measures = baseline.compare(done.logits, done.rows, target, controls)
+        results = {name: values.cpu().numpy() for name, values in measures.items()}
+        if not all(np.isfinite(values).all() for values in results.values()):
+            raise BrokenMeasurement("Under steering, the model's logits hold NaN or infinity.")
+        yield chosen, results | done.log
 
 
 class _Baseline:
