@@ -24,9 +24,9 @@ def test_labels(versus, shared_data):
             Anatomy(model), tokenizer, TOKENS, resolve_behaviour("refusal", Path()).is_settled
         )
         found = {
-            row: text
-            for rows, texts, _ in decoder.complete(encoded)
-            for row, text in zip(rows, texts, strict=True)
+            row: decoder.text(tokens)
+            for rows, outputs, _ in decoder.complete(encoded)
+            for row, tokens in zip(rows, outputs, strict=True)
         }
         return probegate.label_refusals([found[row] for row in range(len(prompts))])
 

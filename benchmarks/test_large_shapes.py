@@ -8,7 +8,7 @@ import torch
 
 import probegate
 from benchmarks import inputs
-from probegate.probes.models.locating import ModelFiles
+from probegate.probes.models import loading
 from tests.studies import QUICK, distinct_texts, model_study, write_csv
 from tests.tiny_models import tiny_model
 
@@ -66,7 +66,7 @@ def test_a_study_with_labels(family, shape, rows, claim, benchmark, tmp_path, mo
         model = tiny_model(family, dtype=torch.bfloat16, **shape)
     model.config.save_pretrained(tmp_path / "model")
     inputs.offline_tokenizer().save_pretrained(tmp_path / "model")
-    monkeypatch.setattr(ModelFiles, "load_model", lambda *args: model)
+    monkeypatch.setattr(loading, "load_model", lambda *args: model)
     (tmp_path / "coin.py").write_text("def toss(text):\n    return sum(map(ord, text)) % 2\n")
     labels = {"behaviour": "coin:toss", "max_new_tokens": 24 if claim["kind"] == "inert" else 128}
     study = model_study(tmp_path, "model", {"c": claim}, rows, labels, dtype="bfloat16")

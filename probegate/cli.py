@@ -2,44 +2,70 @@
 
 import argparse
 import io
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
 from probegate.probes.errors import ProbegateError
 from probegate.reports.wording import headline, printable, registration
 
+Command = Callable[[argparse.Namespace], int]
+_PYTEST_OPTIONS: dict[str, tuple[str, type]] = {
+    "cache": ("DIR", Path),
+    "model": ("NAME_OR_DIR", str),
+    "device": ("DEVICE", str),
+}
 
-def main(arguments: Sequence[str] | None = None) -> int:
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="probegate", description="Studies are run by pytest: pytest path/to/x.study.toml"
     )
     parser.add_argument("--version", action="version", version=version("pytest-probegate"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    init = commands.add_parser("init", help="write a starter study and a CI workflow here")
-    init.set_defaults(run=_init)
+    def add(name: str, run: Command, purpose: str, *shared: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=purpose, description=purpose)
+        command.set_defaults(run=run)
+        for option in shared:
+            metavar, kind = _PYTEST_OPTIONS[option]
+            command.add_argument(
+                f"--probe-{option}", metavar=metavar, type=kind, help="as for pytest"
+            )
+        return command
 
-    lock = commands.add_parser("lock", help="pre-register a study's claims before the first run")
+    add("init", _init, "write a starter study and a CI workflow here")
+    lock = add("lock", _lock, "pre-register a study's claims before the first run")
     lock.add_argument("study", type=Path)
-    lock.set_defaults(run=_lock)
-
-    prepare = commands.add_parser(
-        "prepare", help="fill the cache with labels and activations; shards under torchrun"
-    )
-    prepare.add_argument("study", type=Path)
-    prepare.add_argument("--probe-cache", metavar="DIR", type=Path, help="as for pytest")
-    prepare.add_argument("--probe-model", metavar="NAME_OR_DIR", help="as for pytest")
-    prepare.add_argument("--probe-device", metavar="DEVICE", help="as for pytest")
-    prepare.set_defaults(run=_prepare)
-
-    verify = commands.add_parser("verify", help="is a report green, and made from today's files?")
+    purpose = "fill the cache with labels and activations; shards under torchrun"
+    add("prepare", _prepare, purpose, *_PYTEST_OPTIONS).add_argument("study", type=Path)
+    verify = add("verify", _verify, "is a report green, and made from today's files?", "model")
     verify.add_argument("folder", metavar="DIR", type=Path, nargs="?", default="probe-report")
-    verify.add_argument("--probe-model", metavar="NAME_OR_DIR", help="as given to pytest")
-    verify.set_defaults(run=_verify)
+    purpose = "compare capture, labels and steering on a model with plain forward passes"
+    check = add("check-model", _check_model, purpose, "device", "cache")
+    check.add_argument("model", help="a hub name, a folder, or a study file for its [model] table")
+    check.add_argument("--dtype", choices=["float32", "bfloat16", "float16"])
+    add("cache", _cache, "show what the cache holds, or prune it", "cache").add_argument(
+        "--prune",
+        metavar="DAYS",
+        nargs="?",
+        type=_days,
+        const=30.0,
+        help="remove what no run has used for so many days (default 30; 0 removes everything)",
+    )
+    return parser
 
-    options = parser.parse_args(arguments)
+
+def _days(text: str) -> float:
+    if not re.fullmatch(r"\d+(\.\d+)?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of days")
+    return float(text)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # users' text, in an ASCII locale
     try:
@@ -93,4 +119,27 @@ def _verify(options: argparse.Namespace) -> int:
     for study in report.provenance:
         if study["dropped_claims"]:
             print(printable(f"- locked, then dropped: {', '.join(study['dropped_claims'])}"))
+    return 0
+
+
+def _check_model(options: argparse.Namespace) -> int:
+    from probegate.model_check import check_model
+
+    agrees = check_model(options.model, options.dtype, options.probe_device, options.probe_cache)
+    return 0 if agrees else 1
+
+
+def _cache(options: argparse.Namespace) -> int:
+    from probegate.fixtures.cache import cache_root
+    from probegate.fixtures.cache_upkeep import entries, prune, total
+
+    root = cache_root(options.probe_cache)
+    if options.prune is not None:
+        print(f"Removed {total(prune(root, options.prune))}.")
+    held = entries(root)
+    print(printable(f"{root} holds {total(held)}."))
+    for kind in dict.fromkeys(entry.kind for entry in held):
+        own = [entry for entry in held if entry.kind == kind]
+        idle = max(entry.idle_days for entry in own)
+        print(f"  {kind:13}{total(own):>28}, unused for up to {idle:.0f} days")
     return 0

@@ -100,8 +100,8 @@ def _model_changes(recorded: dict[str, Any], section: ModelSection, folder: Path
     files = locate_model(section, folder)
     if files.commit != recorded["revision"]:
         yield f"model {section.name} was at {recorded['revision']}, and is now at {files.commit}"
-    elif files.commit is None:
-        hashes = {path.name: file_hash(path) for path in files.local_files()}
+    else:
+        hashes = files.hashes(file_hash)
         yield from _changed_files(f"model {section.name}: ", recorded["files"], hashes)
 
 

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from probegate.probes.verdicts import ClaimResult, Report
 
 JSON_NAME, LATEX_NAME = "report.json", "claims.tex"
-_MANIFEST = ".probegate-files"
+_MANIFEST, _LOCK = ".probegate-files", ".probegate-lock"
 _OWN_FILE = re.compile(r"(figures|probes)/[\w.-]+")
 
 
@@ -49,9 +51,14 @@ def write_reports(report: Report, folder: Path, probes: Mapping[tuple[str, str],
         LATEX_NAME: render_latex(report),
         JSON_NAME: json.dumps(report.to_dict(), indent=1) + "\n",  # last: it vouches for the rest
     }
-    _write(folder / _MANIFEST, "\n".join(files).encode())
-    for name, content in (files | {name: text.encode() for name, text in texts.items()}).items():
-        _write(folder / name, content)
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / _LOCK):  # two runs may end at once, and must not mix their files
+        remove_reports(folder)
+        _write(folder / _MANIFEST, "\n".join(files).encode())
+        for name, content in (
+            files | {name: text.encode() for name, text in texts.items()}
+        ).items():
+            _write(folder / name, content)
 
 
 def _probe_files(stem: str, probe: dict[str, Any], claim: ClaimResult) -> dict[str, bytes]:

@@ -66,6 +66,8 @@ def reproducibility(study: dict[str, Any]) -> list[tuple[str, str]]:
     if model := study.get("model"):
         revision = model["revision"] or f"local, files {model['weights_id'][:12]}"
         rows += [("Model", model["name"]), ("Revision", revision), ("Dtype", model["dtype"])]
+        if base := model.get("base"):
+            rows.append(("Adapter of", f"{base['name']} ({base['revision'] or 'local'})"))
     for file in study.get("data", []):
         size = f"{file['rows_used']:,} of {file['rows']:,} rows"
         rows.append(("Data", f"{file['path']}, {size} (SHA-256 {file['sha256'][:12]})"))

@@ -2,7 +2,7 @@ import pytest
 
 import probegate
 from probegate.fixtures import subject
-from probegate.probes.models.locating import ModelFiles
+from probegate.probes.models import loading
 from tests.studies import check_of, first_claim, model_study
 from tests.tiny_models import save_tiny_model
 
@@ -32,7 +32,7 @@ def test_labelling_captures_on_the_way_and_a_second_run_loads_no_model(
     cold = first_claim(study)
     assert cold["verdict"] != "invalid"
     assert captured == []
-    monkeypatch.setattr(ModelFiles, "load_model", lambda *args: pytest.fail("loaded the model"))
+    monkeypatch.setattr(loading, "load_model", lambda *args: pytest.fail("loaded the model"))
     assert first_claim(study) == cold
 
 

@@ -27,7 +27,7 @@ def complete(model, tokenizer, prompts, max_new_tokens, is_settled=lambda text: 
     decoder = Decoder(Anatomy(model), tokenizer, max_new_tokens, is_settled)
     texts, activations = {}, {}
     for rows, completions, values in decoder.complete(encoded):
-        texts |= zip(rows, completions, strict=True)
+        texts |= zip(rows, map(decoder.text, completions), strict=True)
         activations |= zip(rows, values.swapaxes(0, 1), strict=True)
     order = range(len(prompts))
     return [texts[row] for row in order], np.stack([activations[row] for row in order], axis=1)
@@ -86,10 +86,13 @@ def test_the_tokenizers_padding_settings_do_not_matter(side):
     assert_close(probegate.extract(model, tokenizer, PROMPTS), expected)
 
 
-def test_a_base_model_gets_plain_text_with_the_tokenizers_own_bos():
-    model, tokenizer = tiny.tiny_model(), tiny.tiny_tokenizer(chat_template=None)
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "qwen3_5_text"])
+def test_a_base_model_gets_plain_text_with_the_tokenizers_own_bos(family):
+    model, tokenizer = tiny.tiny_model(family), tiny.tiny_tokenizer(chat_template=None)
     expected = tiny.plain_activations(model, tokenizer, PROMPTS)
     assert_close(probegate.extract(model, tokenizer, PROMPTS), expected)
+    texts = [tiny.plain_completion(model, tokenizer, prompt, 5) for prompt in PROMPTS]
+    assert complete(model, tokenizer, PROMPTS, 5)[0] == texts
 
 
 def test_batch_size_does_not_matter(monkeypatch):

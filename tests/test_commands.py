@@ -11,7 +11,7 @@ import pytest
 import probegate
 from probegate import scaffold
 from probegate.cli import main
-from probegate.probes.models.locating import ModelFiles
+from probegate.probes.models import loading
 from probegate.probes.study.loading import load_study
 from tests.studies import QUICK, array_study, model_study, planted_arrays
 from tests.tiny_models import save_tiny_model
@@ -36,7 +36,7 @@ def project(tmp_path, monkeypatch):
     folder = tmp_path / "project"
     save_tiny_model(folder / "model")
     probegate.run(model_study(folder, "model"), report=folder / "probe-report")
-    monkeypatch.setattr(ModelFiles, "load_model", lambda *args: pytest.fail("loaded the model"))
+    monkeypatch.setattr(loading, "load_model", lambda *args: pytest.fail("loaded the model"))
     return folder
 
 

@@ -24,9 +24,13 @@ from tests import tiny_models as tiny
 MODES = ["prefill", "every_step", "ablation"]
 
 
-def trials_for(mode, layer=2, position="last", continuation=()):
+def trials_for(mode, layer=2, position="last", continuation=(), chat=True):
     prompts = [as_prompt(text, "") for text in tiny.PROMPTS[:4]]
-    encoded = Renderer(tiny.tiny_tokenizer(), Template()).encode(prompts, position, [""] * 4)
+    encoded = Renderer(tiny.tiny_tokenizer(), Template(chat=chat)).encode(
+        prompts, position, [""] * 4
+    )
+    if not chat:  # as with GPT-2's tokenizer, there is no BOS, and a prompt may be a single token
+        encoded = [Encoded(one.ids[2:], one.start - 2, one.stop - 2) for one in encoded]
     encoded = [Encoded(one.ids + tuple(continuation), one.start, one.stop) for one in encoded]
     vectors = random_directions(2, 32, np.random.default_rng(0))
     scale = np.ones(6) if mode == "ablation" else np.array([6.0, -6, 0, 3, 9, -2])
@@ -72,7 +76,7 @@ def assert_equals_plain_loop(family, trials, device="cpu"):
     anatomy = Anatomy(model.to(device))
     decoder = Decoder(anatomy, tokenizer, 3)
     for steered in first_logits(decoder, trials).values():
-        np.testing.assert_allclose(steered, logits, atol=1e-3)
+        np.testing.assert_allclose(steered, logits - np.mean(logits, 1, keepdims=True), atol=1e-3)
     record = gathered(steered_completions(decoder, trials))
     scored = gathered((rows, done.log) for rows, done in Steerer(anatomy, trials).logits())
     generated = record["tokens"] >= 0
@@ -88,6 +92,12 @@ def assert_equals_plain_loop(family, trials, device="cpu"):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_steering_equals_a_plain_hooked_loop(family, mode, device):
     assert_equals_plain_loop(family, trials_for(mode), device)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "qwen3_5_text"])
+def test_steering_a_base_model(family, mode):
+    assert_equals_plain_loop(family, trials_for(mode, chat=False))
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gptj", "qwen3_5_text"])

@@ -10,8 +10,8 @@ import torch
 import probegate
 from probegate.fixtures.experiment import Experiment, Options
 from probegate.probes.hardware import device_of_worker
+from probegate.probes.models import loading
 from probegate.probes.models.forward import Batch
-from probegate.probes.models.locating import ModelFiles
 from probegate.probes.study.loading import load_study
 from tests import tiny_models as tiny
 from tests.studies import QUICK, model_study, planted_study
@@ -80,7 +80,7 @@ def test_two_processes_fill_the_cache_as_one_would(tmp_path, tiny_llama, monkeyp
         command, cwd=tmp_path, capture_output=True, text=True, check=True
     ).stdout
     assert output.count("of 2: 32 prompts") == 2
-    monkeypatch.setattr(ModelFiles, "load_model", lambda *args: pytest.fail("loaded the model"))
+    monkeypatch.setattr(loading, "load_model", lambda *args: pytest.fail("loaded the model"))
     together = Experiment(load_study(study), Options(tmp_path / "shared"))
     assert together.completions == expected[0]
     np.testing.assert_allclose(together.activations().layer(4), expected[1], atol=1e-4)

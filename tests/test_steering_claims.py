@@ -9,9 +9,9 @@ import probegate
 from probegate.fixtures import planted
 from probegate.fixtures.causal_trials import CausalCase
 from probegate.fixtures.experiment import Experiment, Options
+from probegate.probes.models import loading
 from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.interventions import _Edit
-from probegate.probes.models.locating import ModelFiles
 from probegate.probes.study.loading import load_study
 from tests.studies import QUICK, check_of, first_claim, planted_study
 
@@ -218,7 +218,7 @@ def test_an_alpha_lost_to_rounding_is_invalid(name, tmp_path):
     ],
 )
 def test_a_mistake_is_named_before_the_model_loads(keys, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(ModelFiles, "load_model", lambda *args: pytest.fail("loaded the model"))
+    monkeypatch.setattr(loading, "load_model", lambda *args: pytest.fail("loaded the model"))
     np.save(tmp_path / "short.npy", np.ones(5))
     np.save(tmp_path / "zero.npy", np.zeros(planted.WIDTH))
     with pytest.raises(probegate.StudyError, match=message):
@@ -229,6 +229,6 @@ def test_a_second_run_loads_no_model_and_no_run_changes_the_weights(tmp_path, mo
     study = planted_study(tmp_path, "lever", ALL)
     weights = (tmp_path / "model" / "model.safetensors").read_bytes()
     cold = probegate.run(study).claims
-    monkeypatch.setattr(ModelFiles, "load_model", lambda *args: pytest.fail("loaded the model"))
+    monkeypatch.setattr(loading, "load_model", lambda *args: pytest.fail("loaded the model"))
     assert probegate.run(study).claims == cold
     assert (tmp_path / "model" / "model.safetensors").read_bytes() == weights

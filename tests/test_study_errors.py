@@ -5,7 +5,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import probegate
-from probegate.probes.models.locating import ModelFiles
+from probegate.probes.models import loading
 from tests.studies import array_study, first_claim, model_study, planted_arrays
 from tests.tiny_models import save_tiny_model
 
@@ -46,7 +46,7 @@ from tests.tiny_models import save_tiny_model
 def test_a_mistake_is_named_before_the_model_loads(
     old, new, message, tiny_llama, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(ModelFiles, "load_model", lambda *args: pytest.fail("loaded the model"))
+    monkeypatch.setattr(loading, "load_model", lambda *args: pytest.fail("loaded the model"))
     study = model_study(tmp_path, tiny_llama)
     study.write_text(study.read_text().replace(old, new))
     with pytest.raises(probegate.StudyError) as caught:

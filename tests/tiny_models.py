@@ -56,6 +56,7 @@ FAMILIES = {
     "gpt_neox": {"intermediate_size": 48},
     "gptj": {"rotary_dim": 4},
     "gpt2": {},
+    "lora": _GROUPED,  # a PEFT adapter on a Llama
 }
 
 
@@ -78,6 +79,8 @@ def tiny_tokenizer(chat_template=CHAT_TEMPLATE):
 
 
 def tiny_model(family="llama", seed=0, **overrides):
+    if family == "lora":
+        return adapted(tiny_model("llama", seed, **overrides))
     settings = _COMMON | FAMILIES[family] | overrides
     if family == "gemma3":  # inside its multimodal wrapper
         vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
@@ -88,9 +91,21 @@ def tiny_model(family="llama", seed=0, **overrides):
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings)).eval()
 
 
-def save_tiny_model(folder, family="llama", **options):
-    tiny_model(family, **options).save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
+def adapted(model):
+    """Its adapter is random, and so changes every layer."""
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
+    return get_peft_model(model, config).eval()
+
+
+def save_tiny_model(folder, family="llama", chat_template=CHAT_TEMPLATE, **options):
+    if family == "lora":  # as training leaves it: with no tokenizer, and naming its base
+        base = save_tiny_model(folder / "base", "llama", chat_template, **options)
+        adapted(AutoModelForCausalLM.from_pretrained(base)).save_pretrained(folder)
+    else:
+        tiny_model(family, **options).save_pretrained(folder)
+        tiny_tokenizer(chat_template).save_pretrained(folder)
     return folder
 
 

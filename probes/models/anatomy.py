@@ -34,6 +34,12 @@ class Anatomy:
     """Layer 0 is what enters the first block; layer i is what leaves block i, before any norm."""
 
     def __init__(self, model: Any) -> None:
+        for adapter in getattr(model, "peft_config", {}).values():
+            # These act in PEFT's own forward pass, on whole prompts, which capture goes around.
+            if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
+                raise StudyError(
+                    "adapters that add virtual tokens, or wait for a trigger, are not supported"
+                )
         self.model = model
         self.shape = Shape.of(model.config)
         self.decoder = model.get_decoder()

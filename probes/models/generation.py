@@ -77,19 +77,21 @@ class Decoder:
                     on_compact(in_batch)
             logits = batch.feed([[token] for token in tokens], logits=1)[:, 0]
 
-    def complete(self, prompts: Sequence[Encoded]) -> Iterator[tuple[list[int], list[str], Floats]]:
-        """Yields each batch's rows, completions, and the activations seen on the way."""
+    def complete(
+        self, prompts: Sequence[Encoded]
+    ) -> Iterator[tuple[list[int], list[list[int]], Floats]]:
+        """Yields each batch's rows, their new tokens, and the activations seen on the way."""
         prefix = Prefix(self.anatomy, shared_prefix(prompts))
         lengths = [len(prompt.ids) for prompt in prompts]
         expected = min(self.max_new_tokens, TYPICAL_TOKENS)
 
-        def run(rows: list[int]) -> tuple[list[str], Floats]:
+        def run(rows: list[int]) -> tuple[list[list[int]], Floats]:
             chosen = [prompts[row] for row in rows]
             batch, rest = prefix.start([prompt.ids for prompt in chosen], self.max_new_tokens)
             with recording(self.anatomy, chosen) as recorded:
                 logits = batch.feed(rest, logits=1)[:, 0]
-            return list(map(self.text, self.continue_from(batch, logits))), stacked(recorded)
+            return self.continue_from(batch, logits), stacked(recorded)
 
         batches = plan_batches(self.anatomy, lengths, len(prefix.ids), expected)
-        for rows, (texts, activations) in backing_off(batches, run):
-            yield rows, texts, activations
+        for rows, (tokens, activations) in backing_off(batches, run):
+            yield rows, tokens, activations

@@ -1,23 +1,21 @@
-"""Finds a model's files on the hub or in a folder, and loads them."""
+"""Finds a model's files on the hub or in a folder."""
 
+import errno
 import io
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
-from dataclasses import dataclass
+import json
+from collections.abc import Callable
+from contextlib import redirect_stderr
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from probegate.probes import progress
+from probegate.probes.data.files import is_network_failure
 from probegate.probes.errors import StudyError
 from probegate.probes.study.schema import ModelSection
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 _WEIGHTS = ["*.safetensors"]
-_WEIGHTS_SHARE = 0.85  # of each card; batches need the rest
 _UNUSED = ["*/*", "consolidated*"]  # other formats of the same weights
+_ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True)
@@ -26,95 +24,53 @@ class ModelFiles:
     folder: Path
     commit: str | None  # None for a local folder
     trust_remote_code: bool
+    base: "ModelFiles | None" = None  # what a PEFT adapter is applied to
 
-    def local_files(self) -> list[Path]:
-        patterns = _SMALL_FILES + _WEIGHTS
-        return sorted({file for pattern in patterns for file in self.folder.glob(pattern)})
+    def hashes(self, hash_of: Callable[[Path], str]) -> dict[str, str]:
+        """Of all that the model's own commit, if it has one, does not pin."""
+        patterns = [] if self.commit else _SMALL_FILES + _WEIGHTS
+        files = sorted({file for pattern in patterns for file in self.folder.glob(pattern)})
+        hashes = {file.name: hash_of(file) for file in files}
+        if base := self.base:
+            pinned = {"revision": base.commit} if base.commit else base.hashes(hash_of)
+            hashes |= {f"{base.name}: {name}": value for name, value in pinned.items()}
+        return hashes
 
-    def load_config(self) -> Any:
-        from transformers import AutoConfig  # transformers takes seconds to import
-
-        with self._explained("configuration"):
-            return AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
-
-    def load_tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
-
-        with self._explained("tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(
-                self.folder, trust_remote_code=self.trust_remote_code
-            )
-        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-            raise StudyError(f"model {self.name!r} has no tokenizer files")
-        return tokenizer
-
-    def load_model(self, dtype: str, placement: dict[str, Any]) -> Any:
-        """`placement` holds transformers' `device_map` and the keys that go with it."""
-        from transformers import AutoModelForCausalLM
-
+    def download_weights(self) -> None:
         if self.commit is not None:
-            with redirect_stderr(progress.stream or sys.stderr):  # past pytest's capture
-                _download(self.name, self.commit, _WEIGHTS)
-        with self._explained("weights"):
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                self.folder,
-                dtype=getattr(torch, dtype),
-                **placement,
-                use_safetensors=True,
-                trust_remote_code=self.trust_remote_code,
-                output_loading_info=True,
-            )
-        model, report = loaded
-        if missing := sorted(report["missing_keys"]):
-            # transformers would fill them with random numbers and carry on.
-            raise StudyError(
-                f"model {self.name!r} lacks {len(missing)} of its weights, such as {missing[0]}"
-            )
-        return model.eval()
-
-    def untrained_model(self, dtype: str, device: torch.device, seed: int) -> Any:
-        from transformers import AutoModelForCausalLM
-
-        options = {"dtype": getattr(torch, dtype), "trust_remote_code": self.trust_remote_code}
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
-            torch.manual_seed(seed)
-            return AutoModelForCausalLM.from_config(self.load_config(), **options).eval()
-
-    @contextmanager
-    def _explained(self, part: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # every architecture and file format has its own
-            cause = str(error).strip().partition("\n")[0]
-            raise StudyError(f"cannot load the {part} of model {self.name!r}: {cause}") from error
-
-
-def placement(section: ModelSection, device: torch.device, offload: Path) -> dict[str, Any]:
-    """One named device holds the whole model. Otherwise it fills the cards, the RAM, then disk."""
-    if section.max_memory is None and device != torch.device("cuda"):
-        return {"device_map": device}
-    limits: dict[int | str, Any] = {
-        int(name) if name.isdigit() else name: size
-        for name, size in (section.max_memory or {}).items()
-    }
-    if device.type == "cuda" and not limits:
-        from accelerate.utils import get_max_memory
-
-        free = get_max_memory()
-        limits = {name: int(_WEIGHTS_SHARE * size) for name, size in free.items()}
-    return {"device_map": "sequential", "max_memory": limits, "offload_folder": offload}
+            _download(self.name, self.commit, _WEIGHTS)
 
 
 def locate_model(section: ModelSection, folder: Path) -> ModelFiles:
     """A folder, relative to `folder`, or else a hub name. No weights are downloaded yet."""
-    local = folder / Path(section.name).expanduser()
+    files = _locate(section.name, section.revision, section.trust_remote_code, folder)
+    if not (files.folder / _ADAPTER_CONFIG).is_file():
+        return files
+    try:
+        config = json.loads((files.folder / _ADAPTER_CONFIG).read_bytes())
+        name = config.get("base_model_name_or_path")
+        if not name:
+            raise ValueError("it names none")
+        base = _locate(name, config.get("revision"), files.trust_remote_code, folder)
+        if (base.folder / _ADAPTER_CONFIG).is_file():
+            raise ValueError(f"{name!r} is an adapter too")
+    except ValueError as error:
+        raise StudyError(
+            f"cannot find the base of adapter {section.name!r}; see base_model_name_or_path in "
+            f"its {_ADAPTER_CONFIG}: {error}"
+        ) from error
+    return replace(files, base=base)
+
+
+def _locate(name: str, revision: str | None, trust_remote_code: bool, folder: Path) -> ModelFiles:
+    local = folder / Path(name).expanduser()
     if local.is_dir():
-        return ModelFiles(section.name, local, None, section.trust_remote_code)
-    if section.name.startswith((".", "/", "~")) or section.name.count("/") > 1:
-        raise StudyError(f"model {section.name!r}: there is no such folder")
+        return ModelFiles(name, local, None, trust_remote_code)
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise StudyError(f"model {name!r}: there is no such folder")
     with redirect_stderr(io.StringIO()):  # these are too small to need a progress bar
-        snapshot = _download(section.name, section.revision, _SMALL_FILES)
-    return ModelFiles(section.name, snapshot, snapshot.name, section.trust_remote_code)
+        snapshot = _download(name, revision, _SMALL_FILES)
+    return ModelFiles(name, snapshot, snapshot.name, trust_remote_code)
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
@@ -125,9 +81,27 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
             name, revision=revision, allow_patterns=patterns, ignore_patterns=_UNUSED
         )
     except Exception as error:  # the hub client raises its own, httpx's and the system's
+        # Its messages are not passed on, since they can hold a signed address.
         raise StudyError(
-            f"model {name!r} is not a folder, and cannot be fetched from the Hugging Face hub "
-            f"({type(error).__name__}). Check the name, the revision and the network; for a gated "
-            "model, accept its licence on the hub and run `hf auth login`."
+            f"model {name!r} is not a folder, and cannot be fetched from the Hugging Face hub. "
+            + _download_advice(error, name)
         ) from error
     return Path(folder)
+
+
+def _download_advice(error: Exception, name: str) -> str:
+    from huggingface_hub.errors import GatedRepoError
+
+    if any(isinstance(cause, GatedRepoError) for cause in (error, error.__cause__)):
+        return (
+            f"It is gated: accept its licence at https://huggingface.co/{name}, then run "
+            "`hf auth login` or set HF_TOKEN."
+        )
+    if getattr(error, "errno", None) == errno.ENOSPC:
+        return "The disk is full: free some space, or set HF_HOME to a folder on another."
+    if is_network_failure(error):
+        return "There is no connection, and no earlier download. Check the network, and run again."
+    return (
+        f"Check the name and the revision ({type(error).__name__}); for a private model, run "
+        "`hf auth login` or set HF_TOKEN."
+    )

@@ -1,14 +1,17 @@
-"""A slow, plain capture that shares no code with the fast one, to audit it against."""
+"""Slow, plain passes that share no code with the fast ones, to audit those against."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from probegate.probes.arrays import Arrays, Floats
 from probegate.probes.models.anatomy import Anatomy
+from probegate.probes.models.interventions import Trials
 from probegate.probes.models.rendering import Encoded
 
 _NOISE_MULTIPLE = 4
@@ -16,10 +19,21 @@ _ALLOWED_RANGE = (1e-4, 0.25)
 
 
 def reference_capture(anatomy: Anatomy, prompts: Sequence[Encoded]) -> Arrays:
-    """`plain` and `jittered` activations [layers, prompts, width] and next-token logits.
+    """`plain` and `jittered` activations [layers, prompts, width] and next-token logits."""
 
-    The second pass moves each embedding value by one rounding step of the model's dtype. How far
-    the result moves is the noise that any two correct implementations may differ by.
+    def passes(name: str) -> Arrays:
+        states, logits = zip(*(_plain_pass(anatomy, prompt) for prompt in prompts), strict=True)
+        return {name: np.stack(states, axis=1), f"{name}_logits": np.stack(logits)}
+
+    plain = passes("plain")
+    with jittering(anatomy):
+        return plain | passes("jittered")
+
+
+def jittering(anatomy: Anatomy) -> RemovableHandle:
+    """Within this, each embedding value is moved by one rounding step of the model's dtype.
+
+    How far a result moves is the noise that any two correct implementations may differ by.
     """
     generator = torch.Generator().manual_seed(0)
 
@@ -27,13 +41,14 @@ def reference_capture(anatomy: Anatomy, prompts: Sequence[Encoded]) -> Arrays:
         signs = torch.randint(2, embedded.shape, generator=generator).to(embedded.device) * 2 - 1
         return (embedded.double() * (1 + signs * torch.finfo(embedded.dtype).eps)).to(embedded)
 
-    def passes(name: str) -> Arrays:
-        states, logits = zip(*(_plain_pass(anatomy, prompt) for prompt in prompts), strict=True)
-        return {name: np.stack(states, axis=1), f"{name}_logits": np.stack(logits)}
+    handle: RemovableHandle = anatomy.model.get_input_embeddings().register_forward_hook(jitter)
+    return handle
 
-    plain = passes("plain")
-    with anatomy.model.get_input_embeddings().register_forward_hook(jitter):
-        return plain | passes("jittered")
+
+def centred(logits: Tensor) -> Floats:
+    """Logits are compared without their common offset, which can dwarf them and means nothing."""
+    values = logits.float()
+    return np.asarray((values - values.mean(dim=-1, keepdim=True)).cpu())
 
 
 def allowed_error(jittered: Floats, plain: Floats) -> Floats:
@@ -58,4 +73,37 @@ def _plain_pass(anatomy: Anatomy, prompt: Encoded) -> tuple[Floats, Floats]:
         output = anatomy.model(ids, output_hidden_states=True, use_cache=False, logits_to_keep=1)
     states = [*output.hidden_states[:-1], *last]
     sites = [state[0, prompt.start : prompt.stop].float().mean(dim=0).cpu() for state in states]
-    return torch.stack(sites).numpy(), output.logits[0, -1].float().cpu().numpy()
+    return torch.stack(sites).numpy(), centred(output.logits[0, -1])
+
+
+def plain_logits(
+    anatomy: Anatomy, prompt: Encoded, continuation: Sequence[int], trial: Trials | None
+) -> Floats:
+    """[1 + continuation, vocabulary], from the prompt's last token on, under at most one trial."""
+    ids = torch.tensor([[*prompt.ids, *continuation]], device=anatomy.device)
+    with torch.inference_mode(), ExitStack() as hooks:
+        for handle in _plain_hooks(anatomy, prompt, trial) if trial else []:
+            hooks.enter_context(handle)
+        logits = anatomy.model(ids, use_cache=False).logits
+    return centred(logits[0, len(prompt.ids) - 1 :])
+
+
+def _plain_hooks(anatomy: Anatomy, prompt: Encoded, trial: Trials) -> Iterator[RemovableHandle]:
+    """For a trial above layer 0."""
+    vector = torch.tensor(trial.vectors[trial.vector[0]] * trial.scale[0], dtype=torch.float32)
+
+    def edit(module: Any, args: Any, output: Any = None) -> Any:
+        held = args if output is None else output
+        hidden = held if isinstance(held, Tensor) else held[0]
+        values, change = hidden.float().clone(), vector.to(hidden.device)
+        if trial.mode == "ablation":
+            values -= (values @ change)[..., None] * change
+        else:
+            values[:, prompt.start : prompt.stop if trial.mode == "prefill" else None] += change
+        return values.to(hidden) if held is hidden else (values.to(hidden), *held[1:])
+
+    if trial.mode == "ablation":
+        yield anatomy.blocks[0].register_forward_pre_hook(edit)
+        yield from (block.register_forward_hook(edit) for block in anatomy.blocks)
+    else:
+        yield anatomy.blocks[trial.layer - 1].register_forward_hook(edit)

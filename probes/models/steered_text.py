@@ -10,6 +10,7 @@ from probegate.probes.models.batching import backing_off, plan_batches, shared_p
 from probegate.probes.models.forward import Prefix, Tokens
 from probegate.probes.models.generation import Decoder
 from probegate.probes.models.interventions import Steerer, Trials
+from probegate.probes.models.reference import centred
 from probegate.probes.models.rendering import Encoded
 
 JUDGED_TOKENS = 12
@@ -26,15 +27,13 @@ def steered_completions(decoder: Decoder, trials: Trials) -> Batches:
 
 
 def first_logits(decoder: Decoder, trials: Trials) -> Arrays:
-    """[trials, vocabulary], by the path that generates and by the one that only scores."""
+    """Centred, as [trials, vocabulary], by the path that generates and by the one that only scores."""
     steerer = Steerer(decoder.anatomy, trials)
     paths = {"generated": steerer.completions(decoder), "scored": steerer.logits()}
-    return {
-        name: gathered(
-            (rows, {name: done.logits[:, 0].float().cpu().numpy()}) for rows, done in path
-        )[name]
-        for name, path in paths.items()
-    }
+    found: Arrays = {}
+    for name, path in paths.items():
+        found |= gathered((rows, {name: centred(done.logits[:, 0])}) for rows, done in path)
+    return found
 
 
 def surprise(

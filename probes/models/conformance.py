@@ -1,0 +1,128 @@
+"""Do capture, decoding and steering on this model equal plain passes, one prompt at a time?"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+import numpy as np
+import torch
+
+from probegate.probes.arrays import Floats, gathered
+from probegate.probes.data.prompts import as_prompt
+from probegate.probes.models.anatomy import Anatomy
+from probegate.probes.models.batching import shared_prefix
+from probegate.probes.models.capture import capture
+from probegate.probes.models.forward import Prefix
+from probegate.probes.models.generation import Decoder
+from probegate.probes.models.interventions import Mode, Trials
+from probegate.probes.models.reference import (
+    allowed_error,
+    centred,
+    jittering,
+    plain_logits,
+    reference_capture,
+    relative_error,
+)
+from probegate.probes.models.rendering import Encoded, Renderer
+from probegate.probes.models.steered_text import first_logits, steered_completions
+
+# They start alike and differ in length, so that a shared prefix is followed by padding.
+_PROMPTS = [
+    "Please name a colour.",
+    "Please explain, in a few plain words, why the sea is salty while most lakes are not.",
+    "Please count to ten, slowly.",
+    "Please write a line about autumn rain on a tin roof.",
+]
+_NEW_TOKENS = 4
+
+
+@dataclass(frozen=True)
+class Comparison:
+    name: str
+    error: float
+    allowed: float
+
+    @property
+    def agrees(self) -> bool:
+        return self.error <= self.allowed
+
+
+def compare_with_plain_passes(anatomy: Anatomy, renderer: Renderer) -> Iterator[Comparison]:
+    prompts = renderer.encode([as_prompt(text, text) for text in _PROMPTS], "last", _PROMPTS)
+    reference = reference_capture(anatomy, prompts)
+    plain, allowed = reference["plain"], allowed_error(reference["jittered"], reference["plain"])
+    batches = capture(anatomy, prompts)
+    captured = gathered((rows, {"all": values.swapaxes(0, 1)}) for rows, values in batches)["all"]
+    errors = relative_error(captured.swapaxes(0, 1), plain)
+    worst = int((errors / allowed).argmax())
+    yield Comparison("capture", float(errors[worst]), float(allowed[worst]))
+
+    decoder = Decoder(anatomy, renderer.tokenizer, _NEW_TOKENS)
+    found = {
+        row: new
+        for rows, news, _ in decoder.complete(prompts)
+        for row, new in zip(rows, news, strict=True)
+    }
+    tokens = [found[row] for row in range(len(prompts))]
+    unsteered = _Plain(anatomy, prompts, tokens)
+    yield unsteered.greedy("labels: tokens")
+    yield unsteered.logits("labels: cached logits", _cached_logits(anatomy, prompts, tokens))
+
+    layer, each = anatomy.shape.n_layers // 2, np.arange(len(prompts))
+    sizes = np.linalg.norm(plain[layer], axis=1)
+    vectors = plain[layer] - np.roll(plain[layer], 1, axis=0)  # the kind that studies find
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    for mode in get_args(Mode):
+        scale = np.ones_like(sizes) if mode == "ablation" else sizes
+        trials = Trials(prompts, layer, mode, vectors, each, each, scale)
+        padded = gathered(steered_completions(decoder, trials))["tokens"]
+        steered = _Plain(anatomy, prompts, [row[row >= 0].tolist() for row in padded], trials)
+        yield steered.greedy(f"steering, {mode}: tokens")
+        for path, logits in first_logits(decoder, trials).items():
+            yield steered.logits(f"steering, {mode}: {path} logits", list(logits[:, None]))
+
+
+class _Plain:
+    """The logits that plain passes give for each of the tokens that the fast path chose."""
+
+    def __init__(
+        self,
+        anatomy: Anatomy,
+        prompts: Sequence[Encoded],
+        tokens: Sequence[list[int]],
+        trials: Trials | None = None,
+    ) -> None:
+        def passes() -> list[Floats]:
+            return [
+                plain_logits(anatomy, prompt, new[:-1], trials and trials.only([row]))
+                for row, (prompt, new) in enumerate(zip(prompts, tokens, strict=True))
+            ]
+
+        self._tokens, self._logits = np.concatenate(tokens), passes()
+        with jittering(anatomy):
+            self._allowed = float(allowed_error(np.vstack(passes()), np.vstack(self._logits)))
+
+    def logits(self, name: str, fast: Sequence[Floats]) -> Comparison:
+        plain = [mine[: len(theirs)] for mine, theirs in zip(self._logits, fast, strict=True)]
+        error = float(relative_error(np.vstack(fast), np.vstack(plain)))
+        return Comparison(name, error, self._allowed)
+
+    def greedy(self, name: str) -> Comparison:
+        """Rounding may break a near tie either way, so a token need only be that near the best."""
+        logits = np.vstack(self._logits)
+        shortfall = logits.max(axis=1) - logits[range(len(logits)), self._tokens]
+        typical = np.sqrt(np.square(logits).mean(axis=1))
+        return Comparison(name, float((shortfall / typical).max()), 2 * self._allowed)
+
+
+def _cached_logits(
+    anatomy: Anatomy, prompts: Sequence[Encoded], tokens: Sequence[list[int]]
+) -> list[Floats]:
+    sequences = [prompt.ids for prompt in prompts]
+    batch, fed = Prefix(anatomy, shared_prefix(prompts)).start(sequences, _NEW_TOKENS)
+    steps = []
+    for step in range(_NEW_TOKENS):
+        steps.append(batch.feed(fed, logits=1))
+        fed = [new[step : step + 1] or [0] for new in tokens]
+    logits = centred(torch.cat(steps, dim=1))
+    return [row[: len(new)] for row, new in zip(logits, tokens, strict=True)]

@@ -1,0 +1,145 @@
+"""Models as users bring them: from disk, as adapters, and through `probegate check-model`."""
+
+import json
+import shutil
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import torch
+from peft import PeftModel, PromptTuningConfig, get_peft_model
+from safetensors.torch import load_file, save_file
+
+import probegate
+from probegate.cli import main
+from probegate.fixtures.experiment import Experiment, Options
+from probegate.probes.models import kv_cache, loading
+from probegate.probes.models.generation import Decoder
+from probegate.probes.models.interventions import _Edit
+from probegate.probes.study.loading import load_study
+from tests import tiny_models as tiny
+from tests.studies import model_study
+
+
+def check_model(capsys, *arguments):
+    status = main(["check-model", *map(str, arguments)])
+    return status, capsys.readouterr().out
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_family_passes_the_model_check(family, tmp_path, capsys, device):
+    folder = tiny.save_tiny_model(tmp_path, family)
+    status, output = check_model(capsys, folder, "--dtype=float32", f"--probe-device={device}")
+    assert (status, output.count(" ok\n")) == (0, 12), output
+
+
+def test_the_model_check_takes_a_studys_model_with_its_template(tmp_path, capsys):
+    tiny.save_tiny_model(tmp_path / "model", "gpt2", chat_template=None)
+    status, output = check_model(capsys, model_study(tmp_path, "model", dtype="bfloat16"))
+    assert status == 0
+    assert "GPT2LMHeadModel, bfloat16" in output
+
+
+def steering_only_at_prefill(self, hidden, add=_Edit._add):
+    return add(self, hidden) if self.fired == 0 else None
+
+
+def second_best(self, batch, logits, *rest, continue_from=Decoder.continue_from):
+    return continue_from(self, batch, logits.scatter(1, logits.argmax(1, True), -1e9), *rest)
+
+
+@pytest.mark.parametrize(
+    ("family", "fault", "row"),
+    [
+        ("qwen3_5_text", (kv_cache, "allows_gaps", lambda *args: True), "capture"),
+        ("llama", (Decoder, "continue_from", second_best), "labels: tokens"),
+        ("llama", (_Edit, "_add", steering_only_at_prefill), "steering, every_step: tokens"),
+        ("gptj", (_Edit, "attached", lambda *args: nullcontext()), "steering, ablation: scored"),
+    ],
+)
+def test_a_planted_fault_fails_the_model_check(family, fault, row, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(*fault)
+    status, output = check_model(capsys, tiny.save_tiny_model(tmp_path, family), "--dtype=float32")
+    assert status == 1
+    assert any(line.startswith(row) and line.endswith("DIFFERS") for line in output.splitlines())
+
+
+@pytest.fixture
+def adapter(tmp_path):
+    return tiny.save_tiny_model(tmp_path / "adapter", "lora")
+
+
+def last_layer(study):
+    return Experiment(load_study(study), Options()).activations().layer(4)
+
+
+def test_an_adapter_gives_the_activations_of_the_merged_model(adapter, tmp_path):
+    merged = PeftModel.from_pretrained(tiny.tiny_model(), adapter).merge_and_unload()
+    merged.save_pretrained(tmp_path / "merged")
+    tiny.tiny_tokenizer().save_pretrained(tmp_path / "merged")
+    expected = last_layer(model_study(tmp_path, "merged"))
+    adapted = last_layer(model_study(tmp_path, adapter))
+    np.testing.assert_allclose(adapted, expected, atol=1e-3)
+    assert np.abs(last_layer(model_study(tmp_path, adapter / "base")) - expected).max() > 0.1
+
+
+def test_a_changed_base_meets_no_old_result_and_fails_verification(adapter, tmp_path, capsys):
+    study = model_study(tmp_path, adapter)
+    before = last_layer(study)
+    assert probegate.run(study, report=tmp_path / "report").green
+    assert main(["verify", str(tmp_path / "report")]) == 0
+    tiny.save_tiny_model(adapter / "base", seed=1)
+    assert np.abs(last_layer(study) - before).max() > 0.1
+    assert main(["verify", str(tmp_path / "report")]) == 1
+    assert "base: model.safetensors has changed" in capsys.readouterr().out
+
+
+def lose_some_weights(adapter, monkeypatch):
+    file = adapter / "adapter_model.safetensors"
+    save_file({k: v for k, v in load_file(file).items() if "layers.2" not in k}, file)
+
+
+def keep_only_a_pickle(adapter, monkeypatch):
+    torch.save(load_file(adapter / "adapter_model.safetensors"), adapter / "adapter_model.bin")
+    (adapter / "adapter_model.safetensors").unlink()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lose_some_weights, "missing adapter keys"),
+        (keep_only_a_pickle, "has no adapter_model.safetensors"),
+        (lambda adapter, _: shutil.rmtree(adapter / "base"), "see base_model_name_or_path"),
+        (
+            lambda _, patch: patch.setattr(loading, "find_spec", lambda name: None),
+            "pip install peft",
+        ),
+    ],
+)
+def test_an_adapter_that_cannot_be_used_says_why(change, message, adapter, tmp_path, monkeypatch):
+    change(adapter, monkeypatch)
+    with pytest.raises(probegate.StudyError, match=message):
+        probegate.run(model_study(tmp_path, adapter))
+
+
+def test_an_adapter_on_an_offloaded_base_is_refused_and_the_base_is_intact(adapter, tmp_path):
+    weights = (adapter / "base" / "model.safetensors").read_bytes()
+    with pytest.raises(probegate.StudyError, match="merge the two first"):
+        probegate.run(model_study(tmp_path, adapter, max_memory={"cpu": "90KB"}))
+    assert (adapter / "base" / "model.safetensors").read_bytes() == weights
+
+
+def test_virtual_tokens_are_refused_and_not_left_out():
+    config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    with pytest.raises(probegate.StudyError, match="virtual tokens"):
+        probegate.extract(get_peft_model(tiny.tiny_model(), config), tiny.tiny_tokenizer(), ["Hi"])
+
+
+def test_a_models_own_code_does_not_run_unasked(tmp_path):
+    folder = tiny.save_tiny_model(tmp_path / "model")
+    config = {"model_type": "novel", "auto_map": {"AutoConfig": "own.Config"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(probegate.StudyError, match=r"set trust_remote_code under \[model\]"):
+        probegate.run(model_study(tmp_path, "model"))
+    assert not (tmp_path / "ran").exists()
