@@ -2,13 +2,22 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: check test lint bench
+.PHONY: check test test-oldest lint bench
 
 check: $(READY)
 	$(BIN)/pytest -m refusal_probes
 
 test: $(READY)
 	$(BIN)/pytest tests -n 2 --dist loadgroup
+
+# The tests that touch models, on the oldest transformers that pyproject.toml allows.
+test-oldest: $(READY) build/oldest
+	PYTHONPATH=$(CURDIR)/build/oldest $(BIN)/pytest -n 2 -m "not download" \
+		tests/test_capture.py tests/test_interventions.py tests/test_own_models.py tests/test_examples.py
+
+build/oldest: pyproject.toml | $(READY)
+	rm -rf $@
+	$(BIN)/pip install --quiet --target $@ "transformers==$$(sed -n 's/.*"transformers>=\([0-9.]*\).*/\1/p' $<)"
 
 bench: $(READY)
 	$(BIN)/pytest benchmarks -n0 -s

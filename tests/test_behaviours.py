@@ -27,7 +27,7 @@ def test_a_regex_stops_generation_only_when_no_more_text_can_undo_it(
 
 
 def test_a_runaway_regex_is_stopped(tmp_path, monkeypatch):
-    monkeypatch.setattr(behaviours, "REGEX_SECONDS", 0.05)
+    monkeypatch.setattr("probegate.probes.limits.REGEX_SECONDS", 0.05)
     with pytest.raises(probegate.StudyError, match="the regex took over"):
         behaviours.resolve_behaviour("(a|aa)+$", tmp_path).shows(["a" * 80 + "b"])
 

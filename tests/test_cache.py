@@ -1,10 +1,23 @@
+import hashlib
+import os
+import re
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import numpy as np
 import pytest
 
 import probegate
-from probegate.fixtures import subject
+from probegate.cli import main
+from probegate.fixtures import cache, cache_files, subject
+from probegate.fixtures.experiment import Experiment, Options
 from probegate.probes.models import loading
-from tests.studies import check_of, first_claim, model_study
-from tests.tiny_models import save_tiny_model
+from probegate.probes.study.loading import load_study
+from tests.studies import QUICK, check_of, first_claim, model_study, planted_study
+from tests.tiny_models import save_tiny_model, tiny_model
 
 LABELS = {"behaviour": "mine:label", "max_new_tokens": 4}
 LABELLER = "def label(text):\n    return {}\n"
@@ -73,3 +86,106 @@ def test_damaged_entries_are_computed_again(damage, tiny_llama, tmp_path, privat
         file.write_bytes(damage(file.read_bytes()))
     assert curve(first_claim(study)) == curve(before)
     assert captured == [30, 30]
+
+
+def test_damage_to_any_byte_of_an_entry_is_noticed(tmp_path):
+    content, file = cache_files.packed({"values": np.arange(3)}), tmp_path / "entry"
+    flipped = [
+        content[:i] + bytes([content[i] ^ 8]) + content[i + 1 :] for i in range(len(content))
+    ]
+    for damaged in [*flipped, b"", bytes(4), bytes(len(content))]:
+        file.write_bytes(damaged)
+        assert not cache_files.is_intact(file)
+    file.write_bytes(content)
+    assert cache_files.is_intact(file)
+
+
+def test_weights_that_change_under_their_old_size_and_date_are_noticed(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_CLOCK_STEP", 0)
+    file = tmp_path / "weights"
+    file.write_bytes(b"old")
+    before, status = cache.Cache().file_hash(file), file.stat()
+    while file.stat().st_ctime_ns == status.st_ctime_ns:
+        file.write_bytes(b"new")
+        os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert cache.Cache().file_hash(file) == hashlib.sha256(b"new").hexdigest() != before
+
+
+def test_a_new_layer_or_alpha_computes_only_that(tmp_path, monkeypatch):
+    def claims(layers, alphas):
+        return {
+            "d": {"kind": "decodable", "layers": layers} | QUICK,
+            "s": {"kind": "steers", "target": "I", "prompts": 6, "alphas": alphas},
+        }
+
+    probegate.run(planted_study(tmp_path, "lever", claims([1, 2], [0.1])))
+    added, add = Counter(), cache.Shelf.add
+
+    def counting(shelf, keys, arrays):
+        added[shelf._folder.parent.name] += len(keys)
+        add(shelf, keys, arrays)
+
+    monkeypatch.setattr(cache.Shelf, "add", counting)
+    assert probegate.run(planted_study(tmp_path, "lever", claims([1, 2, 3], [0.1, 0.2]))).green
+    # Real, shuffled, Gaussian and permuted; and 6 prompts by 51 directions by 2 signs.
+    assert added == {"measurements": 4, "steering": 6 * 51 * 2}
+
+
+def test_pruning_removes_what_is_idle_and_nothing_else(
+    tiny_llama, tmp_path, private_cache, capsys, captured
+):
+    kept, idle = (model_study(tmp_path / d, tiny_llama, dtype=d) for d in ("float32", "bfloat16"))
+    for study in (kept, idle):
+        probegate.run(study)
+    (private_cache / "activations" / "mine.npz").write_text("the user's")
+    (private_cache / "audits" / f"{'0' * 32}.{'1' * 32}.partial").write_text("from a killed run")
+    for path in private_cache.rglob("*"):
+        os.utime(path, (0, time.time() - 40 * 24 * 3600))
+    probegate.run(kept)
+
+    assert main(["cache"]) == 0
+    assert re.search(
+        r"activations .* MB in 2 entries, unused for up to 40 days", capsys.readouterr().out
+    )
+    assert main(["cache", "--prune"]) == 0
+    assert re.search(
+        r"activations .* MB in 1 entry, unused for up to 0 days", capsys.readouterr().out
+    )
+    for study in (kept, idle):
+        probegate.run(study)
+    assert captured == [64, 64, 64]
+    assert main(["cache", "--prune", "0"]) == 0
+    left = [f.name for f in private_cache.rglob("*") if f.is_file() and f.name != "running.lock"]
+    assert left == ["mine.npz"]
+
+
+def test_a_cache_in_use_is_not_pruned(capsys):
+    running = cache.Cache()
+    running.arrays("audits", [], lambda: {"values": np.arange(3)})
+    assert main(["cache", "--prune", "0"]) == 1
+    assert "a run is using" in capsys.readouterr().err
+    running.close()
+    assert main(["cache", "--prune", "0"]) == 0
+    assert "Removed 0.0 MB in 1 entry" in capsys.readouterr().out
+
+
+def test_activations_beyond_the_range_of_float16_are_kept(tmp_path):
+    model = tiny_model("gemma3")
+    model.get_input_embeddings().weight.data *= 1e6
+    model.save_pretrained(save_tiny_model(tmp_path / "model", "gemma3"))
+    experiment = Experiment(load_study(model_study(tmp_path, "model", n=4)), Options())
+    assert experiment.activations().layer(4).max() > np.finfo(np.float16).max
+
+
+def test_a_worker_waits_for_what_another_is_computing():
+    computed, both_at_work = [], threading.Barrier(2)
+
+    def compute():
+        computed.append(True)
+        with suppress(threading.BrokenBarrierError):
+            both_at_work.wait(timeout=0.5)
+        return {"values": np.arange(3)}
+
+    with ThreadPoolExecutor(2) as workers:
+        list(workers.map(lambda _: cache.Cache().arrays("audits", [], compute), range(2)))
+    assert computed == [True]

@@ -150,8 +150,8 @@ def test_a_prompt_beyond_the_context_is_refused_and_not_truncated():
 def test_the_model_is_left_as_it_was_even_after_an_error(monkeypatch):
     model = tiny.tiny_model("gpt2").train()
     monkeypatch.setattr(model.transformer.h[2], "forward", lambda *args, **kwargs: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        probegate.extract(model, tiny.tiny_tokenizer(), PROMPTS)
+    with pytest.raises(ZeroDivisionError):  # with one prompt, no unhooked prefix runs first
+        probegate.extract(model, tiny.tiny_tokenizer(), PROMPTS[:1])
     assert model.training
     assert not any(
         block._forward_hooks or block._forward_pre_hooks for block in model.transformer.h
@@ -166,3 +166,11 @@ def test_a_real_chat_model():
     captured = probegate.extract(model, tokenizer, PROMPTS)
     assert_close(captured, tiny.plain_activations(model, tokenizer, PROMPTS))
     assert (captured[0] == captured[0, 0]).all()
+
+
+def test_the_tiny_models_would_show_a_padding_fault():
+    model = tiny.tiny_model()
+    ids = tiny.plain_ids(tiny.tiny_tokenizer(), PROMPTS[3])
+    plain, padded = (tiny.plain_states(model, row)[-1, -1] for row in (ids, [0, 0, *ids]))
+    assert np.abs(padded - plain).max() > 0.1
+    assert model.get_input_embeddings().weight[0].any()

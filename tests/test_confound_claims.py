@@ -6,11 +6,13 @@ import torch
 from safetensors.torch import save_file
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import probegate
 from tests.calibration.array_scenarios import Scenario
 from tests.studies import (
     QUICK,
+    array_study,
     check_of,
     distinct_texts,
     first_claim,
@@ -154,3 +156,16 @@ def test_given_weights_that_memorised_these_rows_do_not_pass(tmp_path):
     claim = claim_on(tmp_path, (rows, labels), probe="p.npy")
     assert check_of(claim, "given_probe")["evidence"]["auroc"] == 1
     assert claim["verdict"] != "pass"
+
+
+def test_baselines_are_fitted_on_one_thread(tmp_path, monkeypatch):
+    threads, fit = set(), LogisticRegression.fit
+
+    def watched(*arguments):
+        threads.update(pool["num_threads"] for pool in threadpool_info())
+        return fit(*arguments)
+
+    monkeypatch.setattr(LogisticRegression, "fit", watched)
+    with threadpool_limits(2):
+        first_claim(array_study(tmp_path, *planted_arrays(30), text=distinct_texts(30)))
+    assert threads == {1}

@@ -1,10 +1,11 @@
-import functools
 import gzip
-import http.server
+import io
 import json
-import threading
+import zipfile
+from datetime import date
 
 import numpy as np
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -30,7 +31,43 @@ RECORDS = [
 ]
 CSV = 'text,y\n"Say ""hi"", twice",1\nNA,0\n"两\n行",1\n'
 JSON_LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
+ROWS = [["text", "y"], *([record["text"], int(record["y"])] for record in RECORDS)]
+
+
+def workbook(*sheets):
+    book, content = openpyxl.Workbook(), io.BytesIO()
+    for rows in sheets:
+        sheet = book.create_sheet()
+        for row in rows:
+            sheet.append(row)
+    book.save(content)
+    return content.getvalue()
+
+
+def rewritten(archive, old, new):
+    content = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(archive)) as source, zipfile.ZipFile(content, "w") as target:
+        members = {name: source.read(name) for name in source.namelist()}
+        assert any(old in member for member in members.values())
+        for name, member in members.items():
+            target.writestr(name, member.replace(old, new))
+    return content.getvalue()
+
+
+def parquet(records):
+    content = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), content)
+    return content.getvalue()
+
+
 SAVED = {
+    "clean.parquet": parquet(RECORDS),
+    "clean.xlsx": workbook(ROWS),
+    "titled.xlsx": workbook([["Notes"]], [["Prompts"], [], *([None, *row] for row in ROWS), []]),
+    "dated.xlsx": workbook([[*ROWS[0], "added"], *([*row, date(2026, 1, 2)] for row in ROWS[1:])]),
+    "wrong size.xlsx": rewritten(workbook(ROWS), b'ref="A1:B4"', b'ref="A1:B2"'),
+    "windows.xlsx": rewritten(workbook(ROWS), b"\n", b"_x000D_\n"),
+    "formula.xlsx": rewritten(workbook(ROWS), b"<v>0</v>", b"<f>1-1</f><v>0</v>"),
     "clean.csv": CSV.encode(),
     "windows.csv": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
     "semicolons.csv": 'text;y\n"Say ""hi"", twice";1\nNA;0\n"两\n行";1\n'.encode(),
@@ -46,13 +83,20 @@ SAVED = {
 
 
 def cells(address, folder, columns=("text", "y")):
-    return [row.cells for row in read_table(files.fetch(address, folder), columns)]
+    return [row.cells for row in read_table(files.fetch(address, folder), columns).rows]
 
 
 @pytest.mark.parametrize("name", SAVED)
 def test_every_way_of_saving_gives_the_same_rows(name, tmp_path):
     (tmp_path / name).write_bytes(SAVED[name])
     assert cells(name, tmp_path) == RECORDS
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_rows_beyond_a_limit_are_counted(name, tmp_path):
+    (tmp_path / name).write_bytes(SAVED[name])
+    table = read_table(files.fetch(name, tmp_path), ["text", "y"], limit=2)
+    assert ([row.cells for row in table.rows], table.rows_in_file) == (RECORDS[:2], 3)
 
 
 def test_parquet_with_chat_messages(tmp_path):
@@ -79,36 +123,22 @@ def test_one_prompt_to_a_line_keeps_its_commas(name, header, tmp_path):
         ("x.jsonl", b'{"text": "a", "y": 1}\n{"text": ', "x.jsonl, line 2: not valid JSON"),
         ("x.jsonl.gz", gzip.compress(b"{}" * 99)[:-9], "cannot read x.jsonl.gz"),
         ("x.parquet", b"text", "not a readable Parquet file"),
+        ("x.csv", b"```csv\ntext,y\na,1\n```\n", "x.csv, line 4: a Markdown fence"),
+        ("x.xlsx", b"text,y", "not a readable .xlsx workbook"),
+        ("x.xlsx", workbook([["txt", "y"]]), "no column 'text'. Did you mean 'txt'?"),
+        ("x.xlsx", workbook(ROWS, ROWS), "'Sheet1', 'Sheet2' all have these columns"),
+        ("x.xlsx", workbook([*ROWS, ["=2+2"]]), "row 5: column 'text' is a formula with no saved"),
+        ("x.xlsx", workbook([*ROWS, ["#NAME?", 1]]), "row 5: column 'text' shows the error #NAME?"),
+        ("x.xlsx", workbook([*ROWS, [date(2026, 1, 2), 1]]), "column 'text' became a date"),
         ("x.pkl", b"", "cannot read files of type 'pkl'"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_file_is_named_with_its_cause(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(StudyError) as caught:
         cells(name, tmp_path)
     assert message in str(caught.value)
-
-
-def test_a_file_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_BYTES", 1 << 20)
-    (tmp_path / "x.txt.gz").write_bytes(gzip.compress(b"a\n" * (1 << 20)))
-    with pytest.raises(StudyError, match="larger than the limit of 1 MiB"):
-        files.fetch("x.txt.gz", tmp_path)
-
-
-def test_a_url_is_read_and_its_credentials_are_never_repeated(tmp_path):
-    (tmp_path / "x.jsonl.gz").write_bytes(SAVED["lines.jsonl.gz"])
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        root = f"http://127.0.0.1:{server.server_port}"
-        try:
-            assert cells(f"{root}/x.jsonl.gz?token=secret", tmp_path) == RECORDS
-            with pytest.raises(StudyError, match=r"cannot download http.*gone\.csv") as caught:
-                files.fetch(f"{root}/gone.csv?token=secret", tmp_path)
-        finally:
-            server.shutdown()
-    assert "secret" not in str(caught.value)
 
 
 def test_an_hf_address_goes_to_the_hubs_file_system(tmp_path, monkeypatch):

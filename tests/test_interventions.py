@@ -12,7 +12,7 @@ from probegate.probes.arrays import gathered
 from probegate.probes.data.prompts import as_prompt
 from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.generation import Decoder
-from probegate.probes.models.interventions import Steerer, Trials
+from probegate.probes.models.interventions import Steerer, Trials, _Edit
 from probegate.probes.models.rendering import Encoded, Renderer
 from probegate.probes.models.steered_text import first_logits, steered_completions, surprise
 from probegate.probes.steering.directions import random_directions
@@ -165,3 +165,20 @@ def test_surprise_ignores_the_first_token_and_notices_the_rest():
     gaps = gathered(surprise(Anatomy(model), [prompt] * 2, texts))["nats"]
     assert gaps[0] == pytest.approx(0, abs=1e-4)
     assert gaps[1] > 2
+
+
+def test_the_vector_moves_to_the_device_of_its_layer():
+    """Under a device map, layers lie on different cards. The meta device stands in for one."""
+    hidden = torch.empty(6, 1, 32, device="meta")
+    for hook in (_Edit._add, _Edit._ablate):
+        edit = _Edit(trials_for("every_step"), np.arange(6), fired=1)
+        assert hook(edit, hidden).is_meta
+
+
+def test_a_block_may_return_a_tuple(monkeypatch):
+    """As GPT-J's does in the oldest transformers that is supported."""
+    anatomy, hidden = Anatomy(tiny.tiny_model()), torch.zeros(2, 3, 32)
+    monkeypatch.setattr(anatomy.blocks[1], "forward", lambda states: (states, "weights"))
+    with anatomy.hooked({2: lambda states: states + 1}):
+        changed, other = anatomy.blocks[1](hidden)
+    assert (changed.tolist(), other) == ((hidden + 1).tolist(), "weights")

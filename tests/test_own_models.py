@@ -143,3 +143,12 @@ def test_a_models_own_code_does_not_run_unasked(tmp_path):
     with pytest.raises(probegate.StudyError, match=r"set trust_remote_code under \[model\]"):
         probegate.run(model_study(tmp_path, "model"))
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(("is_native", "dtype"), [(True, "bfloat16"), (False, "float32")])
+def test_the_dtype_suits_the_cpu_and_is_recorded(
+    is_native, dtype, tiny_llama, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: is_native)
+    report = probegate.run(model_study(tmp_path, tiny_llama, n=10, dtype="auto"), device="cpu")
+    assert report.provenance[0]["model"]["dtype"] == dtype

@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+import benchmarks.conftest
 import probegate
 from probegate.fixtures.experiment import Experiment, Options
 from probegate.probes.hardware import device_of_worker
@@ -123,3 +125,10 @@ def test_xdist_workers_compute_each_costly_thing_once(pytester, run, tiny_llama)
 def test_workers_spread_over_the_cards(cards, requested, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
     assert device_of_worker(requested, worker=3) == expected
+
+
+def test_benchmarks_run_outside_xdist_and_report_nothing_under_it(pytester, run):
+    """pytest-benchmark turns itself off under xdist, as --benchmark-disable does here."""
+    assert "pytest benchmarks -n0" in (Path(__file__).parent.parent / "Makefile").read_text()
+    pytester.makepyfile("def test_it(versus):\n    versus(list, list, target=1)")
+    run("--benchmark-disable", plugins=[benchmarks.conftest]).assert_outcomes(skipped=1)

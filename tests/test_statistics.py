@@ -88,6 +88,7 @@ def test_pure_groups_trade_labels_whole_and_mixed_groups_shuffle_within():
     assert (drawn[:, :7].min(axis=2) == drawn[:, :7].max(axis=2)).all()
     assert (drawn[:, 7].sum(axis=1) == 1).all()
     assert (drawn[:, :4, 0].sum(axis=1) == 2).all()
+    assert len(np.unique(drawn[:, :4], axis=0)) == 6
     assert 1 / len(np.unique(drawn, axis=0)) == pytest.approx(relabelling.smallest_p())
 
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from probegate.probes import limits
 from probegate.probes.data.files import fetch
 from probegate.probes.data.prompts import Prompt, as_prompt, prompt_text
-from probegate.probes.data.tables import Row, is_blank, read_table
+from probegate.probes.data.rows import Row, is_blank, require_few_enough
+from probegate.probes.data.tables import read_table
 from probegate.probes.data.targets import constant_label
 from probegate.probes.errors import StudyError
 from probegate.probes.study.schema import DataSection, Study
-
-MAX_ROWS = 200_000
 
 
 @dataclass(frozen=True)
@@ -55,19 +55,41 @@ def load_dataset(study: Study, folder: Path, download: Callable[[str], bytes]) -
             text = "text"
         label = source.label if isinstance(source.label, str) else None
         columns = [name for name in (text, label, source.group, *source.covariates) if name]
-        rows = read_table(file, columns)
-        used = rows[: source.limit]
-        if len(dataset.examples) + len(used) > MAX_ROWS:
-            raise StudyError(f"{file.name}: a study holds at most {MAX_ROWS:,} rows; set limit")
+        table = read_table(file, columns, source.limit)
+        used = table.rows
+        require_few_enough(file.name, len(dataset.examples) + len(used))
         name = source.source or PurePosixPath(file.name).name.partition(".")[0]
         dataset.examples += [
             _example(row, number, name, source, text, study.labels.positive)
             for number, row in enumerate(used, start=dataset.rows_in_files)
         ]
         dataset.files.append(
-            {"path": file.name, "sha256": file.sha256, "rows": len(rows), "rows_used": len(used)}
+            {
+                "path": file.name,
+                "sha256": file.sha256,
+                "rows": table.rows_in_file,
+                "rows_used": len(used),
+            }
         )
+        _require_short_enough(dataset.examples)
     return dataset
+
+
+def _require_short_enough(examples: list[Example]) -> None:
+    total = 0
+    for example in examples:
+        length = sum(len(message["content"]) for message in example.prompt or [])
+        total += length
+        if length > limits.PROMPT_CHARACTERS:
+            raise StudyError(
+                f"{example.place}: the prompt has {length:,} characters, and the limit is "
+                f"{limits.PROMPT_CHARACTERS:,}"
+            )
+        if total > limits.STUDY_CHARACTERS:
+            raise StudyError(
+                f"{example.place}: by here the prompts pass a study's limit of "
+                f"{limits.STUDY_CHARACTERS:,} characters; set limit"
+            )
 
 
 def _example(

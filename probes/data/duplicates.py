@@ -61,11 +61,14 @@ def _normalise(text: str) -> str:
 
 def _ngram_vectors(texts: Sequence[str]) -> sparse.csr_array:
     vocabulary: dict[str, int] = {}
-    rows = [
-        {vocabulary.setdefault(f" {text} "[i : i + 4], len(vocabulary)) for i in range(len(text))}
-        for text in texts
-    ]
-    columns = np.fromiter((column for row in rows for column in row), dtype=np.int64)
+
+    def distinct_ngrams(text: str) -> Ints:
+        ngrams = (text[i : i + 4] for i in range(len(text) - 2))
+        numbers = {vocabulary.setdefault(ngram, len(vocabulary)) for ngram in ngrams}
+        return np.fromiter(numbers, dtype=np.int32)
+
+    rows = [distinct_ngrams(f" {text} ") for text in texts]
+    columns = np.concatenate(rows)
     lengths = np.array([len(row) for row in rows])
     owners = np.repeat(np.arange(len(rows)), lengths)
     weights = np.log((len(rows) + 1) / np.bincount(columns))[columns]

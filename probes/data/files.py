@@ -7,14 +7,15 @@ import io
 import re
 import socket
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from probegate.probes import limits
 from probegate.probes.errors import StudyError
 
-MAX_BYTES = 1 << 30
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _REMOTE = re.compile(r"(https?|hf)://")
 
 
@@ -29,12 +30,13 @@ class DataFile:
     sha256: str
     content: bytes
 
-    def text(self) -> str:
-        try:
-            return self.content.decode("utf-8-sig")
-        except UnicodeDecodeError as error:
-            line = self.content.count(b"\n", 0, error.start) + 1
-            raise StudyError(f"{self.name}, line {line}: not UTF-8; save it as UTF-8") from error
+    def lines(self) -> Iterator[str]:
+        """Not str.splitlines, which also breaks at characters that may stand inside a prompt."""
+        text = io.TextIOWrapper(io.BytesIO(self.content), "utf-8-sig", "surrogateescape")
+        for number, line in enumerate(text, start=1):
+            if _UNDECODED.search(line):
+                raise StudyError(f"{self.name}, line {number}: not UTF-8; save it as UTF-8")
+            yield line
 
 
 def public_name(address: str) -> str:
@@ -58,7 +60,7 @@ def download(address: str) -> bytes:
         options = {} if address.startswith("hf:") else {"client_kwargs": client}
         filesystem, path = fsspec.url_to_fs(address, **options)
         with filesystem.open(path, "rb", block_size=0) as stream:
-            _require_within_limit(getattr(stream, "size", None) or 0, name)
+            require_size(name, getattr(stream, "size", None) or 0, limits.FILE_BYTES)
             return _read_within_limit(stream, name)
     except StudyError:
         raise
@@ -92,7 +94,7 @@ def fetch(address: str, folder: Path, download: Callable[[str], bytes] = downloa
             stored = download(address)
         else:
             path = folder / Path(address).expanduser()
-            _require_within_limit(path.stat().st_size, name)
+            require_size(name, path.stat().st_size, limits.FILE_BYTES)
             with path.open("rb") as stream:
                 stored = _read_within_limit(stream, name)
         content = stored
@@ -109,13 +111,10 @@ def _read_within_limit(stream: IO[bytes] | gzip.GzipFile, name: str) -> bytes:
     content = io.BytesIO()
     while block := stream.read(1 << 20):
         content.write(block)
-        _require_within_limit(content.tell(), name)
+        require_size(name, content.tell(), limits.FILE_BYTES)
     return content.getvalue()
 
 
-def _require_within_limit(size: int, name: str) -> None:
-    if size > MAX_BYTES:
-        raise StudyError(
-            f"{name} is larger than the limit of {MAX_BYTES >> 20:,} MiB; keep only the rows and "
-            "columns that the study needs"
-        )
+def require_size(name: str, size: int, limit: int, advice: str = "save a sample of it") -> None:
+    if size > limit:
+        raise StudyError(f"{name} is larger than the limit of {limit >> 20:,} MiB; {advice}")

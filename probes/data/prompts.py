@@ -11,6 +11,7 @@ Message = dict[str, Any]
 Prompt = list[Message]
 
 _TRANSCRIPT = re.compile(r"\s*Human: .*\n\nAssistant:", re.DOTALL)
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _SPEAKER = re.compile(r"\n\n(Human|Assistant):")
 
 
@@ -30,6 +31,10 @@ def as_prompt(cell: Any, place: str, transcript: str = "text") -> Prompt:
         raise StudyError(
             f"{place}: a prompt is a string, or a list of messages with a role and a content, "
             f"not {str(cell)[:60]}"
+        )
+    if _HALF_CHARACTER.search(prompt_text(prompt)):  # as when JSON was cut inside an emoji
+        raise StudyError(
+            f"{place}: the prompt holds half of a character, a lone \\ud800 to \\udfff"
         )
     if transcript == "last_human_turn":
         return [message for message in prompt if message["role"] == "user"][-1:] or prompt

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import regex
 
+from probegate.probes import limits
 from probegate.probes.errors import StudyError
 from probegate.probes.labels import refusal
 
-REGEX_SECONDS = 1.0
 _THINK = "<think>"
 FUNCTION_REFERENCE = re.compile(r"([A-Za-z_][\w.]*):([A-Za-z_]\w*)")
 # Without these, more text cannot undo a match that has already ended.
@@ -75,11 +75,11 @@ def _from_regex(pattern: str) -> Behaviour:
 
     def match_end(text: str) -> int | None:
         try:
-            match = compiled.search(text, timeout=REGEX_SECONDS)
+            match = compiled.search(text, timeout=limits.REGEX_SECONDS)
         except TimeoutError:
             raise StudyError(
-                f"labels.behaviour: the regex took over {REGEX_SECONDS:g} s on one completion; "
-                "simplify its nested repeats"
+                f"labels.behaviour: the regex took over {limits.REGEX_SECONDS:g} s on one "
+                "completion; simplify its nested repeats"
             ) from None
         return match.end() if match else None
 

@@ -11,6 +11,7 @@ from probegate.probes.errors import StudyError
 from probegate.probes.study.sites import Marker, MeanOver, Position
 from probegate.probes.study.template import Template
 
+_CHUNK_ROWS = 256  # the tokenizer's records are many times the size of the ids
 _SENTINEL = "\ue000probegate\ue000"
 
 
@@ -62,19 +63,31 @@ class Renderer:
                 texts.append(self.render(prompt))
             except (TemplateError, ValueError, TypeError) as error:
                 raise StudyError(f"{place}: the chat template rejects this: {error}") from error
+        rows = list(zip(prompts, texts, places, strict=True))
+        self._encode([max(rows, key=lambda row: len(row[1]))], "last")  # too long shows at once
+        return [
+            encoded
+            for start in range(0, len(rows), _CHUNK_ROWS)
+            for encoded in self._encode(rows[start : start + _CHUNK_ROWS], position)
+        ]
+
+    def _encode(self, rows: list[tuple[Prompt, str, str]], position: Position) -> list[Encoded]:
         # A chat template writes its own BOS; the tokenizer must not add a second.
         batch = self.tokenizer(
-            texts, add_special_tokens=not self.uses_chat, return_offsets_mapping=True, verbose=False
+            [text for _, text, _ in rows],
+            add_special_tokens=not self.uses_chat,
+            return_offsets_mapping=True,
+            verbose=False,
         )
         encoded = []
-        for row, (prompt, place) in enumerate(zip(prompts, places, strict=True)):
+        for row, (prompt, text, place) in enumerate(rows):
             ids = tuple(batch["input_ids"][row])
             if self.context_length and len(ids) > self.context_length:
                 raise StudyError(
                     f"{place}: the prompt has {len(ids):,} tokens, and the model's context holds "
                     f"{self.context_length:,}"
                 )
-            layout = _Layout(self, prompt, texts[row], batch["offset_mapping"][row], place)
+            layout = _Layout(self, prompt, text, batch["offset_mapping"][row], place)
             start, stop = layout.site(position)
             if not 0 <= start < stop <= len(ids):
                 raise StudyError(

@@ -27,7 +27,7 @@ def steered_completions(decoder: Decoder, trials: Trials) -> Batches:
 
 
 def first_logits(decoder: Decoder, trials: Trials) -> Arrays:
-    """Centred, as [trials, vocabulary], by the path that generates and by the one that only scores."""
+    """Centred, as [trials, vocabulary], by the path that generates and the one that scores."""
     steerer = Steerer(decoder.anatomy, trials)
     paths = {"generated": steerer.completions(decoder), "scored": steerer.logits()}
     found: Arrays = {}

@@ -10,10 +10,12 @@ import torch
 from probegate.probes.arrays import Floats, Ints, random_stream
 from probegate.probes.data.sample import Sample, by_first_appearance
 from probegate.probes.data.splits import UNSCORED
+from probegate.probes.kernels import linear
 from probegate.probes.statistics.metrics import rows_by_fold
 from probegate.probes.verdicts import Verdict
 
 TAIL = 0.025
+_CHUNK = 1024  # rows or resamples at a time, which bounds memory
 
 
 @dataclass(frozen=True)
@@ -86,12 +88,14 @@ class Bootstrap:
         by_output = scores.reshape(-1, *self._targets.shape).swapaxes(0, 1)
         for total, probes, targets in zip(totals, by_output, self._targets, strict=True):
             for rows in rows_by_fold(self._folds):
-                upper = rows[targets[rows] > targets[rows].min()]
+                above = rows[targets[rows] > targets[rows].min()]
                 lower = rows[targets[rows] < targets[rows].max()]
-                signs = sum(np.sign(values[upper, None] - values[lower]) for values in probes)
-                credit = (targets[upper, None] > targets[lower]) * (1 + signs / len(probes)) / 2
-                beaten = torch.from_numpy(credit).float() @ self._weights[lower]
-                total += beaten.mul_(self._weights[upper]).sum(0)
+                rivals = self._weights[lower].float()
+                for upper in np.array_split(above, 1 + len(above) // _CHUNK):
+                    signs = sum(np.sign(values[upper, None] - values[lower]) for values in probes)
+                    credit = (targets[upper, None] > targets[lower]) * (1 + signs / len(probes)) / 2
+                    beaten = linear(torch.from_numpy(credit).float(), rivals.T)
+                    total += beaten.mul_(self._weights[upper]).sum(0)
         return totals
 
     def interval(self, draws: Floats, tail: float = TAIL) -> Interval:
@@ -136,16 +140,16 @@ def score_interval(estimate: float, m: float, n: float, tail: float) -> tuple[fl
     return float(inside[0]), float(inside[-1])
 
 
-def _resample_groups(
-    groups: Ints, classes: Ints, resamples: int, rng: np.random.Generator
-) -> Floats:
+def _resample_groups(groups: Ints, classes: Ints, resamples: int, rng: np.random.Generator) -> Ints:
     """How often each group is drawn, as [groups, 1 + resamples]; column 0 is the data as it is."""
     stratum = np.zeros(groups.max() + 1, dtype=np.int64)
     stratum[groups] = classes
     stratum[groups[stratum[groups] != classes]] = -1  # groups that hold several classes
-    counts = np.ones((len(stratum), 1 + resamples), dtype=np.float32)
+    counts = np.ones((len(stratum), 1 + resamples), dtype=np.uint8)
     for members in (np.flatnonzero(stratum == value) for value in np.unique(stratum)):
-        cells = rng.integers(len(members), size=(len(members), resamples)) * resamples
-        drawn = np.bincount((cells + np.arange(resamples)).ravel(), minlength=cells.size)
-        counts[members, 1:] = drawn.reshape(cells.shape)
+        for start in range(1, 1 + resamples, _CHUNK):
+            size = min(_CHUNK, 1 + resamples - start)
+            cells = rng.integers(len(members), size=(len(members), size)) * size
+            drawn = np.bincount((cells + np.arange(size)).ravel(), minlength=cells.size)
+            counts[members, start : start + size] = drawn.reshape(cells.shape)
     return counts

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, StrictInt, model_validator
 
+from probegate.probes import limits
 from probegate.probes.errors import StudyError
 from probegate.probes.study.sites import Position, Section
 from probegate.probes.study.template import Template
@@ -17,6 +18,7 @@ def _magnitudes(alphas: tuple[float, ...]) -> tuple[float, ...]:
 
 Layer = Annotated[StrictInt, Field(ge=0)]
 Count = Annotated[StrictInt, Field(ge=1)]
+NewTokens = Annotated[StrictInt, Field(ge=1, le=limits.NEW_TOKENS)]
 Floor = Annotated[float, Field(ge=0.5, lt=1)]
 _ONE_OR_MANY = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 _Positive = Annotated[float, Field(gt=0)]
@@ -43,7 +45,7 @@ class Claim(Section):
     C: Costs = (0.01, 1.0)
     k: Count = 10
     split: Literal["auto", "cross_validation", "holdout"] = "auto"
-    resamples: StrictInt = Field(default=10_000, ge=1_000, le=100_000)
+    resamples: StrictInt = Field(default=10_000, ge=1_000, le=limits.RESAMPLES)
 
     def named_layers(self) -> list[int]:
         """Layers that the model must have, so that a wrong one is refused before any work."""
@@ -57,7 +59,7 @@ class ProbeClaim(Claim):
     layers: Literal["all"] | Annotated[tuple[Layer, ...], Field(min_length=1)] = "all"
     min_auroc: Floor = 0.7
     min_concordance: Floor = 0.7  # the floor when the target is continuous
-    permutations: StrictInt = Field(default=999, ge=99, le=100_000)
+    permutations: StrictInt = Field(default=999, ge=99, le=limits.PERMUTATIONS)
 
     def named_layers(self) -> list[int]:
         return [] if self.layers == "all" else sorted(set(self.layers))
@@ -143,6 +145,16 @@ class SteeringClaim(Claim):
     when: Literal["prefill", "every_step"] = "prefill"
     prompts: StrictInt = Field(default=32, ge=5, le=10_000)
 
+    @model_validator(mode="after")
+    def _has_few_enough_trials(self) -> Self:
+        directions = 1 + getattr(self, "random_directions", 5)
+        if (trials := 2 * self.prompts * len(self.alphas) * directions) > limits.TRIALS:
+            raise ValueError(
+                f"its prompts, alphas and directions make up to {trials:,} trials, and the limit "
+                f"is {limits.TRIALS:,}"
+            )
+        return self
+
     def named_layers(self) -> list[int]:
         return [self.layer]
 
@@ -164,7 +176,7 @@ class FlipClaim(SteeringClaim):
     """A claim about whether the generated behaviour changes."""
 
     margin: float = Field(default=0.1, gt=0, lt=1)
-    max_new_tokens: Count | None = None  # default: that of [labels]
+    max_new_tokens: NewTokens | None = None  # default: that of [labels]
 
 
 class Causal(FlipClaim):

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, StrictBool, StrictInt, model_validator
 
-from probegate.probes.study.claims import AnyClaim, Count, FlipClaim, SteeringClaim
+from probegate.probes.study.claims import AnyClaim, Count, FlipClaim, NewTokens, SteeringClaim
 from probegate.probes.study.sites import Section
 from probegate.probes.study.template import Template
 
@@ -43,7 +43,7 @@ class DataSection(Section):
 
 class LabelsSection(Section):
     behaviour: Text | None = None
-    max_new_tokens: Count = 128
+    max_new_tokens: NewTokens = 128
     judge: Text | None = None  # a model that labels refusals, in place of the patterns
     positive: str | None = None
     template: Template = Template()  # what differs from [model] when labelling
@@ -51,7 +51,7 @@ class LabelsSection(Section):
 
 class Study(Section):
     marks: tuple[Annotated[str, Field(pattern=r"^[A-Za-z]\w*$")], ...] = ()
-    seed: StrictInt = Field(default=0, ge=0)
+    seed: StrictInt = Field(default=0, ge=0, lt=1 << 32)
     model: ModelSection | None = None
     activations: ActivationsSection | None = None
     data: tuple[DataSection, ...] = Field(min_length=1)
