@@ -11,8 +11,9 @@ test: $(READY)
 	$(BIN)/pytest tests -n 2 --dist loadgroup
 
 # The tests that touch models, on the oldest transformers that pyproject.toml allows.
+# It brings an older hub client, which lacks the newer one's pytest plugin.
 test-oldest: $(READY) build/oldest
-	PYTHONPATH=$(CURDIR)/build/oldest $(BIN)/pytest -n 2 -m "not download" \
+	PYTHONPATH=$(CURDIR)/build/oldest $(BIN)/pytest -n 2 -m "not download" -p no:huggingface_hub \
 		tests/test_capture.py tests/test_interventions.py tests/test_own_models.py tests/test_examples.py
 
 build/oldest: pyproject.toml | $(READY)
