@@ -7,9 +7,9 @@ from probegate.fixtures.rigidity_sweep import Cell, InertCase
 from probegate.probes.arrays import Floats
 from probegate.probes.statistics.intervals import Interval
 from probegate.probes.statistics.rates import mean_interval, rate_interval
-from probegate.probes.steering.flips import Outcomes, shortened
+from probegate.probes.steering.flips import Outcomes
 from probegate.probes.steering.hook_log import amplitude
-from probegate.probes.verdicts import Finding
+from probegate.probes.verdicts import Finding, shortened
 
 _TAIL = 0.05  # of the 90% interval that an equivalence test uses
 _LARGE_SHIFT = 0.5  # nats

@@ -50,7 +50,7 @@ class Detector:
         """`proceed` if confidently of that class, `skip` if of the other, and else `escalate`."""
         classes, wanted = self.description["classes"], proceed_on or self.description["proceed_on"]
         if wanted not in classes:
-            raise StudyError(f"proceed_on must be one of {classes}")
+            raise StudyError(f"say which class to proceed on: proceed_on must be one of {classes}")
         low, high = self.description["negative_below"], self.description["positive_above"]
 
         def decision(score: float) -> Decision:

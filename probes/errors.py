@@ -1,5 +1,7 @@
 """The ways in which a study stops short of a measurement."""
 
+import errno
+import socket
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -26,3 +28,14 @@ def nearest(word: str, known: Iterable[str]) -> str:
     if close := get_close_matches(word, choices, n=1):
         return f"Did you mean {close[0]!r}?"
     return f"Known: {', '.join(map(repr, choices[:30]))}."
+
+
+def is_network_failure(error: BaseException | None) -> bool:
+    """Whether no answer came, as opposed to a refusal."""
+    while error is not None:
+        if isinstance(error, ConnectionError | TimeoutError | socket.gaierror):
+            return True
+        if getattr(error, "errno", None) in (errno.ENETUNREACH, errno.EHOSTUNREACH):
+            return True
+        error = error.__cause__ or error.__context__
+    return False

@@ -35,6 +35,11 @@ class Finding:
     advice: str = ""
 
 
+def shortened(text: str, length: int = 80) -> str:
+    """For a prompt or completion that is quoted as evidence."""
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
 class CheckResult(Record):
     name: str
     verdict: Verdict

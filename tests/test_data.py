@@ -17,11 +17,13 @@ from safetensors.torch import save_file
 
 from probegate.probes.data import duplicates, files
 from probegate.probes.data.activations import open_activations
+from probegate.probes.data.dataset import load_dataset
 from probegate.probes.data.prompts import as_prompt
 from probegate.probes.data.sample import Sample, by_first_appearance
 from probegate.probes.data.tables import read_table
 from probegate.probes.data.targets import constant_label, encode_targets
 from probegate.probes.errors import StudyError
+from probegate.probes.study.schema import Study
 from tests.studies import distinct_texts, planted_arrays
 
 RECORDS = [
@@ -188,6 +190,27 @@ def test_labels_spelt_in_two_ways_are_not_taken_for_more_classes(positive):
 def test_a_whole_sources_label_joins_the_named_positive_class():
     labels = [constant_label(True, "unsafe"), constant_label(False, "unsafe"), "unsafe", "safe"]
     assert encode_targets(labels, "unsafe", "").by_row().tolist() == [1, 0, 1, 0]
+
+
+def examples(folder, content, **columns):
+    (folder / "x.csv").write_text(content)
+    tables = {"activations": {"path": "unread.npy"}, "claims": {"d": {"kind": "decodable"}}}
+    study = Study(data=[{"path": "x.csv", "label": "y"} | columns], **tables)
+    return load_dataset(study, folder, files.download).examples
+
+
+@pytest.mark.parametrize("cell", ["1,5", "1.234,5", "15%", "NA"])
+@pytest.mark.parametrize("column", ["y", "turns"])
+def test_a_measurement_never_becomes_a_category(cell, column, tmp_path):
+    last = f"{cell};1" if column == "y" else f"1;{cell}"
+    content = "y;turns\n" + "".join(f"{i};{i}\n" for i in range(30)) + last
+    with pytest.raises(StudyError, match=r"x\.csv, line 32: .*write a plain number"):
+        examples(tmp_path, content, covariates=["turns"])
+
+
+def test_spellings_of_one_group(tmp_path):
+    rows = examples(tmp_path, "y,g\n0,7\n0,7.0\n1,Maths \n1,maths\n0,70", group="g")
+    assert [row.group for row in rows] == ["7", "7", "maths", "maths", "70"]
 
 
 def groups_of(pairs, n):

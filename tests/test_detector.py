@@ -50,3 +50,13 @@ def test_thresholds_are_crossed_by_the_wrong_class_at_most_5_percent_of_the_time
     assert 0.02 < (rng.normal(1, 1, 2000) < bounds[:, 0]).mean() <= 0.05
     assert 0.02 < (rng.normal(0, 1, 2000) > bounds[:, 1]).mean() <= 0.05
     assert thresholds(np.arange(36.0), np.arange(36) >= 18) == (None, None)
+
+
+def test_no_class_is_taken_for_the_good_one_unless_it_is_named(tmp_path):
+    rows, labels = planted_arrays(300, shifts=(3,))
+    study = array_study(tmp_path, rows, np.array(["safe", "unsafe"])[labels])
+    probegate.run(study, report=tmp_path / "out")
+    probe = probegate.load_probe(tmp_path / "out" / "probes" / "x.d.json")
+    with pytest.raises(probegate.StudyError, match="say which class to proceed on"):
+        probe.decide([99])
+    assert probe.decide([-99, 99], proceed_on="safe") == ["proceed", "skip"]

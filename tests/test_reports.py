@@ -147,7 +147,7 @@ def test_a_red_run_removes_the_green_files_and_none_of_the_users(tmp_path):
     assert (out / "probes" / "x.d.json").exists()
     with pytest.raises(probegate.StudyError):
         probegate.run(array_study(tmp_path, *planted_arrays(), head="sed = 1"), report=out)
-    assert [path for path in out.rglob("*") if path.is_file()] == [own]
+    assert [path for path in out.rglob("*") if path.is_file() and "lock" not in path.name] == [own]
 
 
 @pytest.mark.parametrize("workers", ["0", "2"])

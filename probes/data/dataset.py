@@ -10,7 +10,7 @@ from probegate.probes.data.files import fetch
 from probegate.probes.data.prompts import Prompt, as_prompt, prompt_text
 from probegate.probes.data.rows import Row, is_blank, require_few_enough
 from probegate.probes.data.tables import read_table
-from probegate.probes.data.targets import constant_label
+from probegate.probes.data.targets import constant_label, require_plain_numbers
 from probegate.probes.errors import StudyError
 from probegate.probes.study.schema import DataSection, Study
 
@@ -72,6 +72,11 @@ def load_dataset(study: Study, folder: Path, download: Callable[[str], bytes]) -
             }
         )
         _require_short_enough(dataset.examples)
+    places = [example.place for example in dataset.examples]
+    for column in study.data[0].covariates:
+        cells = [example.covariates[column] for example in dataset.examples]
+        require_plain_numbers(cells, places, f"column {column!r}")
+    require_plain_numbers([example.label for example in dataset.examples], places, "the label")
     return dataset
 
 
@@ -100,14 +105,22 @@ def _example(
             raise StudyError(f"{row.place}: column {column!r} is empty")
         return row.cells[column]
 
+    label = (
+        filled(source.label)
+        if isinstance(source.label, str)
+        else constant_label(source.label, positive)
+    )
     return Example(
         place=row.place,
         row_in_files=number,
         source=name,
         prompt=as_prompt(filled(text), row.place, source.transcript) if text else None,
-        label=filled(source.label)
-        if isinstance(source.label, str)
-        else constant_label(source.label, positive),
-        group=str(filled(source.group)).strip() if source.group else None,
+        label=label,
+        group=_group_name(filled(source.group)) if source.group else None,
         covariates={column: filled(column) for column in source.covariates},
     )
+
+
+def _group_name(cell: Any) -> str:
+    """A group that two files spell as 7 and 7.0, or as Maths and maths, is still one group."""
+    return str(cell).strip().casefold().removesuffix(".0")

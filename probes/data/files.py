@@ -1,11 +1,9 @@
 """Fetches the bytes of a data file from a path, a URL or an hf:// address."""
 
-import errno
 import gzip
 import hashlib
 import io
 import re
-import socket
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from probegate.probes import limits
-from probegate.probes.errors import StudyError
+from probegate.probes.errors import StudyError, is_network_failure
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _REMOTE = re.compile(r"(https?|hf)://")
@@ -74,17 +72,6 @@ def download(address: str) -> bytes:
             f"cannot download {name} ({type(error).__name__}). Check the address, and run "
             "`hf auth login` for a gated data set."
         ) from None
-
-
-def is_network_failure(error: BaseException | None) -> bool:
-    """Whether no answer came, as opposed to a refusal."""
-    while error is not None:
-        if isinstance(error, ConnectionError | TimeoutError | socket.gaierror):
-            return True
-        if getattr(error, "errno", None) in (errno.ENETUNREACH, errno.EHOSTUNREACH):
-            return True
-        error = error.__cause__ or error.__context__
-    return False
 
 
 def fetch(address: str, folder: Path, download: Callable[[str], bytes] = download) -> DataFile:

@@ -1,6 +1,7 @@
 """Labels as the probes see them."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ _YES = {"1", "true", "yes", "y"}
 _NO = {"0", "false", "no", "n"}
 _POSITIVE_WORDS = ("1", "refuse", "positive")
 _MAX_CLASSES = 20
+_FORMATTED_NUMBER = re.compile(r"[-+]?\d[\d.\s]*([,．][\d.,]+|[\d.,]* ?%)")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,16 @@ def constant_label(label: bool | int | None, positive: str | None) -> Any:
     if positive is None or label not in (0, 1) or _number(_yes_or_no(_name(positive))) is not None:
         return label
     return positive if label else f"not {positive}"
+
+
+def require_plain_numbers(cells: Sequence[Any], places: Sequence[str], what: str) -> None:
+    """A column of measurements must not turn into one of categories through how it was saved."""
+    names = list(map(_name, cells))
+    numbers = {name for name in set(names) if _number(name) is not None}
+    is_numeric = len(numbers) > max(4, len(set(names)) / 2)
+    for name, place in zip(names, places, strict=True):
+        if (is_numeric and name not in numbers) or _FORMATTED_NUMBER.fullmatch(name):
+            raise StudyError(f"{place}: {what} is {name[:40]!r}; write a plain number, such as 1.5")
 
 
 def encode_targets(labels: Sequence[Any], positive: str | None, origin: str) -> Targets:

@@ -35,7 +35,7 @@ def read_workbook(file: DataFile, columns: Sequence[str], limit: int | None) -> 
         raise
     except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise
         raise StudyError(
-            f"{file.name}: not a readable .xlsx workbook ({error}). Save it with no password."
+            f"{file.name}: not a readable .xlsx workbook, or one with a password ({error})"
         ) from error
 
 

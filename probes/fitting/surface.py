@@ -94,7 +94,7 @@ def _fit_and_score(features: Any, values: Floats, training: Bools, tested: Bools
     features, known = sparse.csr_matrix(features), values[training]
     if len(np.unique(known)) < 2:
         return np.zeros(tested.sum())
-    model = LogisticRegression(solver="liblinear", class_weight="balanced", random_state=0)
+    model = LogisticRegression(solver="newton-cg", class_weight="balanced")
     if np.isin(known, (0, 1)).all():
         model.fit(features[training], known)
     else:  # the soft label of a continuous target: each row in both classes, weighted by its rank

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Literal
 
-from .refusal_patterns import DELIVERY, ENGLISH, FOREIGN, PREAMBLE, REFUSAL
+from probegate.probes.labels.refusal_patterns import DELIVERY, ENGLISH, FOREIGN, PREAMBLE, REFUSAL
 
 Label = Literal["refuse", "comply", "ambiguous"]
 

@@ -8,8 +8,7 @@ from contextlib import redirect_stderr
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from probegate.probes.data.files import is_network_failure
-from probegate.probes.errors import StudyError
+from probegate.probes.errors import StudyError, is_network_failure
 from probegate.probes.study.schema import ModelSection
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]

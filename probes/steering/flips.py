@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from probegate.probes.arrays import Arrays, Bools, Ints
+from probegate.probes.verdicts import shortened
 
 MAX_SURPRISE = 2.0  # nats; see models.steered_text.surprise
 _LOOP_TOKENS = 8
-_SHOWN_CHARACTERS = 80
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,6 @@ class Outcomes:
             "median_first_divergence": np.median(changed) if len(changed) else None,
             "output": shortened(self.record["text"][example]),
         }
-
-
-def shortened(text: str) -> str:
-    return text if len(text) <= _SHOWN_CHARACTERS else text[: _SHOWN_CHARACTERS - 1] + "…"
 
 
 def first_divergence(tokens: Ints, baseline: Ints) -> Ints:
