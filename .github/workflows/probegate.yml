@@ -40,6 +40,8 @@ jobs:
         run: pytest -m refusal_probes --probe-device cuda --junitxml probe-report/junit.xml
       - name: Verify the report
         run: probegate verify probe-report
+      - name: Prune the cache
+        run: probegate cache --prune 7
       - name: Save the caches, also after a red run
         if: ${{ !cancelled() }}
         uses: actions/cache/save@v4
