@@ -175,3 +175,18 @@ def test_the_workflows_pass_actionlint_and_ours_is_the_starter(tmp_path):
     actionlint = shutil.which("actionlint") or pytest.skip("actionlint is not installed")
     ours = (ROOT / ".github" / "workflows").glob("*.yml")
     subprocess.run([actionlint, tmp_path / scaffold.WORKFLOW, *ours], check=True)
+
+
+@pytest.mark.parametrize(
+    "archive",
+    sorted((Path(__file__).parent / "data").glob("stored-by-*.zip")),
+    ids=lambda p: p.stem,
+)
+def test_what_earlier_releases_stored_still_opens(archive, tmp_path, capsys):
+    """Each archive holds a study, its lock, and the report and probe that the release wrote."""
+    shutil.unpack_archive(archive, tmp_path)
+    assert main(["verify", str(tmp_path / "report")]) == 0
+    assert "and unchanged since" in capsys.readouterr().out
+    probe = probegate.load_probe(tmp_path / "report" / "probes" / "x.d.json")
+    assert probe.decide(probe.score_activations([[-3] * 4, [5] * 4])) == ["skip", "proceed"]
+    assert probegate.run(tmp_path / "x.study.toml").claims[0].registration.changes == []
