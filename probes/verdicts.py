@@ -36,7 +36,7 @@ class Finding:
 
 
 def shortened(text: str, length: int = 80) -> str:
-    """For a prompt or completion that is quoted as evidence."""
+    """For users' or a model's text that a report quotes."""
     return text if len(text) <= length else text[: length - 1] + "…"
 
 

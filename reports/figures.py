@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from probegate.probes.verdicts import ClaimResult
+from probegate.probes.verdicts import ClaimResult, shortened
 from probegate.reports.wording import printable
 
 Evidence = dict[str, Any]
@@ -198,7 +198,7 @@ def _log_axis(axes: Axes, ticks: list[float]) -> None:
 
 
 def _short(name: str) -> str:
-    return printable(name if len(name) <= 20 else name[:19] + "…")
+    return printable(shortened(name, 20))
 
 
 # For each check, a key that its evidence has once it is measured, and what draws it.

@@ -177,11 +177,7 @@ def test_the_workflows_pass_actionlint_and_ours_is_the_starter(tmp_path):
     subprocess.run([actionlint, tmp_path / scaffold.WORKFLOW, *ours], check=True)
 
 
-@pytest.mark.parametrize(
-    "archive",
-    sorted((Path(__file__).parent / "data").glob("stored-by-*.zip")),
-    ids=lambda p: p.stem,
-)
+@pytest.mark.parametrize("archive", sorted(ROOT.glob("tests/data/stored-by-*.zip")))
 def test_what_earlier_releases_stored_still_opens(archive, tmp_path, capsys):
     """Each archive holds a study, its lock, and the report and probe that the release wrote."""
     shutil.unpack_archive(archive, tmp_path)

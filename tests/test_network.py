@@ -131,3 +131,13 @@ def test_a_download_that_breaks_off_or_never_starts_is_an_error(tiny_llama, tmp_
     assert SECRET not in str(caught.value)
     with pytest.raises(probegate.StudyError, match="no connection"):
         probegate.run(study)
+
+
+@pytest.mark.parametrize("address", ["s3://me:{}@bucket/data.csv", "ftp://host/data.csv#{}"])
+def test_other_addresses_are_refused_without_their_credentials(address, tiny_llama, pytester, run):
+    study = model_study(pytester.path, tiny_llama)
+    study.write_text(study.read_text().replace("data.csv", address.format(SECRET)))
+    assert SECRET not in run().stdout.str()
+    report = (pytester.path / "probe-report" / "report.json").read_text()
+    assert "an address begins with https://" in report
+    assert SECRET not in report

@@ -14,7 +14,7 @@ from probegate.probes import limits
 from probegate.probes.errors import StudyError, is_network_failure
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_REMOTE = re.compile(r"(https?|hf)://")
+_REMOTE = re.compile(r"\s*[A-Za-z][\w+.-]+://")
 
 
 class Unreachable(StudyError):
@@ -40,7 +40,7 @@ class DataFile:
 def public_name(address: str) -> str:
     if not _REMOTE.match(address):
         return address
-    return re.sub(r"(?<=://)[^/]*@", "", address.partition("?")[0], count=1)
+    return re.sub(r"(?<=://)[^/]*@", "", re.split("[?#]", address)[0], count=1)
 
 
 def file_hash(path: Path) -> str:
@@ -53,6 +53,8 @@ def download(address: str) -> bytes:
     from aiohttp import ClientTimeout
 
     name = public_name(address)
+    if not address.startswith(("http://", "https://", "hf://")):
+        raise StudyError(f"cannot download {name}: an address begins with https:// or hf://")
     client = {"trust_env": True, "timeout": ClientTimeout(sock_connect=15, sock_read=60)}
     try:
         options = {} if address.startswith("hf:") else {"client_kwargs": client}

@@ -27,8 +27,8 @@ class RowSpace:
     def __init__(self, design: Design, curvature: Tensor) -> None:
         self.design, self.curvature = design, curvature
         h = curvature.to(design.centred.dtype)
-        self._factor = torch.linalg.cholesky(_plus_diagonal(h * design.row_gram, 1))
-        self._inverse = torch.cholesky_inverse(self._factor).mT  # symmetric; now row-major
+        factor = torch.linalg.cholesky(_plus_diagonal(h * design.row_gram, 1))
+        self._inverse = torch.cholesky_inverse(factor).mT  # symmetric; now row-major
         intercept = design.present / design.n_present.sqrt()
         smoother = torch.baddbmm(self._inverse, intercept, intercept.mT, beta=-1)
         self._smoother = _plus_diagonal(smoother, 1 + _JITTER).div_(h).float()
