@@ -17,7 +17,7 @@ from probegate.probes.fitting.spaces import CURVATURE, FeatureSpace, RowSpace
 from probegate.probes.hardware import choose_device, fitting_device
 
 # Bounds on the Hessian's condition number. Beyond them it is factorised in float64.
-_ACCURATE_IN_FLOAT32, _DEFINITE_IN_FLOAT32 = 2e4, 5e5
+_ACCURATE_IN_FLOAT32, _DEFINITE_IN_FLOAT32 = 2e4, 2e5
 
 
 def solve_logistic(
