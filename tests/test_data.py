@@ -153,6 +153,11 @@ def test_an_hf_address_goes_to_the_hubs_file_system(tmp_path, monkeypatch):
     assert cells("hf://datasets/org/set/x.csv", tmp_path) == RECORDS
 
 
+def test_a_prompt_that_was_cut_inside_an_emoji_is_named():
+    with pytest.raises(StudyError, match="line 3: the prompt holds half of a character"):
+        as_prompt(json.loads('"Hi \\ud83d"'), "line 3")
+
+
 def test_transcripts_end_at_the_last_human_turn():
     text = "\n\nHuman: One?\n\nAssistant: Yes.\n\nHuman: Two?\n\nAssistant: No."
     assert [m["content"] for m in as_prompt(text, "", "whole")] == ["One?", "Yes.", "Two?"]
