@@ -25,6 +25,7 @@ from probegate.probes.models.reference import (
 )
 from probegate.probes.models.rendering import Encoded, Renderer
 from probegate.probes.models.steered_text import first_logits, steered_completions
+from probegate.probes.steering.directions import unit
 
 # They start alike and differ in length, so that a shared prefix is followed by padding.
 _PROMPTS = [
@@ -70,8 +71,7 @@ def compare_with_plain_passes(anatomy: Anatomy, renderer: Renderer) -> Iterator[
 
     layer, each = anatomy.shape.n_layers // 2, np.arange(len(prompts))
     sizes = np.linalg.norm(plain[layer], axis=1)
-    vectors = plain[layer] - np.roll(plain[layer], 1, axis=0)  # the kind that studies find
-    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    vectors = unit(plain[layer] - np.roll(plain[layer], 1, axis=0))  # the kind that studies find
     for mode in get_args(Mode):
         scale = np.ones_like(sizes) if mode == "ablation" else sizes
         trials = Trials(prompts, layer, mode, vectors, each, each, scale)
