@@ -13,14 +13,15 @@ def test_given_probe(case: DecodableCase) -> Finding:
     one_fold = np.zeros(len(features), dtype=np.int64)
     bootstrap = Bootstrap(case.sample, one_fold, case.claim.resamples, case.seed)
     interval = bootstrap.interval(bootstrap.draws((features @ case.given_weights)[None]))
+    fresh = case.overall.draws(case.reader)[0]
     evidence = {
         "auroc": interval.estimate,
         "interval": interval.bounds,
-        "fresh_probe_auroc": case.best_draws[0],
+        "fresh_probe_auroc": fresh,
         "min_auroc": case.floor,
     }
     reason = (
-        f"The given weights score {interval}, and a fresh probe {case.best_draws[0]:.3f}; over "
+        f"The given weights score {interval}, and a fresh probe {fresh:.3f}; over "
         f"{case.floor:g} is claimed."
     )
     verdict = interval.against(case.floor)

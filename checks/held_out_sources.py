@@ -1,34 +1,53 @@
-from probegate.fixtures.rival_cases import GeneralizesCase
+import numpy as np
+
+from probegate.checks.comparisons import Decision
+from probegate.fixtures.readers import Control
+from probegate.fixtures.source_case import GeneralizesCase
 from probegate.probes.statistics.advice import more_data_advice
 from probegate.probes.statistics.intervals import TAIL, weakest_link
-from probegate.probes.verdicts import Finding
+from probegate.probes.verdicts import Finding, Verdict
 
 
 def test_held_out_sources(case: GeneralizesCase) -> Finding:
-    """Each source in turn is left out of choosing and fitting the probe, and then scored. Every
-    source's 95% interval lies above min_auroc. The check fails if one lies below it, allowing for
-    the number of sources."""
-    sources, floor = case.held_out_sources, case.floor
-    intervals = [source.bootstrap.interval(source.draws) for source in sources]
-    wide = [source.bootstrap.interval(source.draws, TAIL / len(sources)) for source in sources]
+    """Each source in turn is left out of choosing and fitting the probe, and then scored; one that
+    lacks a class is ranked against whole sources that are left out with it. Every 95% interval
+    lies above min_auroc. The check fails if one lies below it, allowing for their number, and also
+    below what the probe carries over of a planted effect of that size."""
+    floor = case.floor
+    tests = [(held, contrast) for held in case.held_out for contrast in held.contrasts]
+    intervals = [contrast.score(held.reader) for held, contrast in tests]
+    wide = [contrast.score(held.reader, TAIL / len(tests)) for held, contrast in tests]
     verdict, worst = weakest_link(intervals, wide, floor)
-    evidence = {
-        "sources": [source.name for source in sources],
-        "auroc": [interval.estimate for interval in intervals],
-        "interval": [interval.bounds for interval in intervals],
-        "layer": [source.layer for source in sources],
-        "rows": [source.rows for source in sources],
-        "rows_borrowed_from_other_sources": [source.borrowed_rows for source in sources],
+    held, contrast = tests[worst]
+    what = f"independent examples of the rarer class in {held.source!r} (and others in proportion)"
+    advice = more_data_advice(intervals[worst], floor, round(contrast.bootstrap.units[0]), what)
+    decision = Decision(verdict, contrast, intervals[worst], floor, advice=advice)
+    if verdict is Verdict.FAIL and held.reader.recovery:
+        found = held.reader.recovery().ceiling(np.array(wide[worst].upper)) < floor
+        decision = decision.subject_to(Control(held.reader, floor, bool(found)))
+    lowest_last = sorted(range(len(tests)), key=lambda i: (i == worst, -intervals[i].lower))
+    by_source = {tests[i][0].source: (tests[i][0], intervals[i]) for i in lowest_last}
+    rows = [by_source[name] for name in dict.fromkeys(each.source for each in case.held_out)]
+    evidence: dict[str, object] = {
+        "sources": [each.source for each, _ in rows],
+        "auroc": [interval.estimate for _, interval in rows],
+        "interval": [interval.bounds for _, interval in rows],
+        "layer": [each.layer for each, _ in rows],
+        "rows": [each.rows for each, _ in rows],
+        "ranked_against": [each.partners for each, _ in rows],
+        "rows_borrowed_from_other_sources": [each.borrowed_rows for each, _ in rows],
+        "training_rows_with_shared_items": [each.shared_rows for each, _ in rows],
         "min_auroc": floor,
     }
-    name = sources[worst].name
+    against = f" against {' and '.join(map(repr, held.partners))}" if held.partners else ""
     reason = (
-        f"{case.metric} is {intervals[worst]} on {name!r}, the worst unseen source; "
-        f"over {floor:g} is claimed."
+        f"{case.metric}{contrast.name} is {intervals[worst]} on {held.source!r}{against}, the "
+        f"worst unseen source; over {floor:g} is claimed."
     )
-    advice = f"The probe learns something that does not hold in {name!r}: narrow the claim."
-    if verdict != "fail":
-        units = round(sources[worst].bootstrap.units[0])
-        what = f"independent examples of the rarer class in {name!r} (and others in proportion)"
-        advice = more_data_advice(intervals[worst], floor, units, what)
-    return Finding(verdict, reason, evidence, advice)
+    if held.shared_rows:
+        reason += (
+            f" {held.shared_rows} training rows share items with it, and are left out of the "
+            "probe that scores their item."
+        )
+    advice = f"The probe learns something that does not hold in {held.source!r}: narrow the claim."
+    return decision.finding(case, reason, evidence, advice)

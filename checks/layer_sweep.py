@@ -1,24 +1,27 @@
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from probegate.checks.comparisons import Rival, clear_floor
 from probegate.fixtures.case import ProbeCase
 from probegate.probes.statistics.metrics import accuracies, auroc, majority_rate
 from probegate.probes.study.claims import ProbeClaim
-from probegate.probes.verdicts import Finding
+from probegate.probes.verdicts import Finding, Verdict
 
 
 def test_layer_sweep(case: ProbeCase[ProbeClaim]) -> Finding:
     """A probe is fitted at every layer and scored on rows that it never saw. With the layer
-    chosen without those rows too, its AUROC is above min_auroc. The check fails if the whole
-    interval of every layer is below min_auroc."""
-    floor = case.floor
-    curve = [case.bootstrap.interval(draws) for draws in case.layer_draws]
-    overall = case.chosen_interval(case.bootstrap.interval)
+    chosen without those rows too, its AUROC is above min_auroc. Otherwise the verdict is that of
+    the bootstrap."""
+    floor, auroc = case.floor, case.probing.auroc
+    curve = [case.overall.score(layer) for layer in case.reader.views]
+    overall = case.overall.score(case.reader)
     peak = int(np.argmax([interval.estimate for interval in curve]))
-    baselines = {name: float(case.probing.auroc(scores)) for name, scores in case.surface.items()}
+    baselines = {reader.name: float(auroc(reader.scores)) for reader in case.surface}
+    metric = "mean one-against-rest AUROC" if len(case.sample.targets) > 1 else case.metric
     evidence = {
-        "metric": case.metric,
+        "metric": metric,
         "layers": case.layers,
         "auroc": [interval.estimate for interval in curve],
         "lower": [interval.lower for interval in curve],
@@ -34,7 +37,7 @@ def test_layer_sweep(case: ProbeCase[ProbeClaim]) -> Finding:
     if case.probe.kind == "mlp":
         evidence |= _linear_comparison(case)
     reason = (
-        f"{case.metric} peaks at {curve[peak].estimate:.3f} in layer {case.layers[peak]}, and is "
+        f"{metric} peaks at {curve[peak].estimate:.3f} in layer {case.layers[peak]}, and is "
         f"{overall.estimate:.3f} with the layer chosen on other rows."
     )
     if baselines:
@@ -42,17 +45,18 @@ def test_layer_sweep(case: ProbeCase[ProbeClaim]) -> Finding:
         reason += f" Best without the model: {baselines[rival]:.3f} ({rival})."
     if overall.estimate > floor:
         return Finding("pass", reason, evidence)
-    if max(interval.upper for interval in curve) < floor:
-        advice = f"No layer reaches {floor:g} with this probe, position and data: drop the claim."
-        return Finding("fail", reason, evidence, advice)
-    return Finding("inconclusive", reason, evidence, case.advise_more_data(overall, floor))
+    advice = f"No layer reaches {floor:g} with this probe, position and data: drop the claim."
+    decision = clear_floor(case)
+    verdict = Verdict.FAIL if decision.verdict is Verdict.FAIL else Verdict.INCONCLUSIVE
+    return replace(decision, verdict=verdict).finding(case, reason, evidence, advice)
 
 
 def _accuracy_evidence(case: ProbeCase[ProbeClaim]) -> dict[str, Any]:
     if case.sample.is_continuous:
         return {}
     classes, folds = case.sample.class_of_row, case.probing.scored_folds
-    plain, balanced = np.transpose([accuracies(s.scores, classes, folds) for s in case.by_layer])
+    layers = case.reader.views
+    plain, balanced = np.transpose([accuracies(each.scores, classes, folds) for each in layers])
     return {
         "auroc_by_class": [
             auroc(scores[None], targets[None], folds)
@@ -67,8 +71,6 @@ def _accuracy_evidence(case: ProbeCase[ProbeClaim]) -> dict[str, Any]:
 
 
 def _linear_comparison(case: ProbeCase[ProbeClaim]) -> dict[str, Any]:
-    sweep, probing = case.linear_sweep(), case.probing
-    curve = [probing.auroc(probing.select(sweep, [view]).scores) for view in range(len(sweep))]
-    linear = case.bootstrap.draws(probing.select(sweep).scores)
-    gain = case.gain_over(linear)
+    curve = [case.probing.auroc(layer.scores) for layer in case.full_probe.views]
+    gain = Rival(case.full_probe).lead_of(case.reader, case.overall)
     return {"linear_auroc": curve, "gain_over_linear": gain.estimate, "gain_interval": gain.bounds}

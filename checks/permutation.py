@@ -1,7 +1,7 @@
 import numpy as np
 
 from probegate.fixtures.case import ProbeCase
-from probegate.probes.statistics.permutation import SIGNIFICANCE, Relabelling, p_value
+from probegate.probes.statistics.permutation import NO_SIGN, SIGNIFICANCE, Relabelling, p_value
 from probegate.probes.study.claims import ProbeClaim
 from probegate.probes.verdicts import Finding
 
@@ -33,4 +33,6 @@ def test_permutation(case: ProbeCase[ProbeClaim]) -> Finding:
     if p <= SIGNIFICANCE:
         return Finding("pass", reason, evidence)
     advice = "Chance could explain this. Add independent examples, or name fewer layers in advance."
+    if p > NO_SIGN:
+        advice = "Permuted labels do as well, so there is no sign of a signal at these layers."
     return Finding("inconclusive", reason, evidence, advice)

@@ -2,6 +2,7 @@ import numpy as np
 
 from probegate.fixtures.case import ProbeCase
 from probegate.probes.fitting.capacity import RANDOM_SETS, capacity_sizes, source_grade
+from probegate.probes.fitting.concentration import SIGNIFICANCE
 from probegate.probes.statistics.intervals import TAIL
 from probegate.probes.study.claims import ProbeClaim
 from probegate.probes.verdicts import Finding
@@ -14,9 +15,10 @@ def test_random_features(case: ProbeCase[ProbeClaim]) -> Finding:
     """For K from 5 to 200, the top K coordinates by in-fold mean difference are compared with 50
     random sets of K. With fewer than 30 independent units in the rarer class, some K must beat
     the random sets by a paired interval that allows for the number of Ks. With more units, a
-    match means that the signal is distributed, and passes."""
+    match passes too. The signal is called concentrated only if the top K also stand out more than
+    they do after random rotations."""
     sizes, units = capacity_sizes(case.activations.width), case.sample.rarer_units
-    scores, bootstrap = case.capacity(sizes), case.bootstrap
+    scores, bootstrap = case.capacity(sizes), case.overall.bootstrap
     top, random = case.probing.auroc(scores["top"]), case.probing.auroc(scores["random"])
     gaps = [
         bootstrap.difference(bootstrap.draws(best) - bootstrap.draws(sets), TAIL / len(sizes))
@@ -24,8 +26,11 @@ def test_random_features(case: ProbeCase[ProbeClaim]) -> Finding:
     ]
     widest = int(np.argmax([gap.lower for gap in gaps]))
     graded = int(np.abs(np.array(sizes) - _GRADED_SIZE).argmin())
-    is_concentrated = gaps[widest].lower > 0
-    unmatched = "distributed" if units >= SMALL_SAMPLE_UNITS else "undetermined"
+    beats_random = gaps[widest].lower > 0
+    rotation = case.concentration(sizes[widest]) if beats_random else None
+    signal = "distributed" if beats_random or units >= SMALL_SAMPLE_UNITS else "undetermined"
+    if rotation and rotation.p_value <= SIGNIFICANCE:
+        signal = "concentrated"
     evidence = {
         "k": sizes,
         "top_k_auroc": top,
@@ -35,12 +40,13 @@ def test_random_features(case: ProbeCase[ProbeClaim]) -> Finding:
         "gap_interval": [gap.bounds for gap in gaps],
         "random_sets": RANDOM_SETS,
         "rarer_class_units": units,
-        "signal": "concentrated" if is_concentrated else unmatched,
+        "signal": signal,
         "source_grade": source_grade(top[graded], gaps[graded].estimate),
     }
     comparison = f"top-{sizes[widest]} minus random-{sizes[widest]} is {gaps[widest]}"
-    if is_concentrated:
-        return Finding("pass", f"Chosen coordinates beat random ones: {comparison}.", evidence)
+    if rotation:
+        reason = f"Chosen coordinates beat random ones: {comparison}. {rotation}"
+        return Finding("pass", f"{reason} The signal is {signal}.", evidence | rotation.evidence())
     if units >= SMALL_SAMPLE_UNITS:
         reason = f"Random coordinates do as well, so any signal is distributed: {comparison}."
         return Finding("pass", reason, evidence)

@@ -27,12 +27,8 @@ from probegate.checks.untrained_twins import test_untrained_twins
 from probegate.fixtures.case import Case, ProbeCase
 from probegate.fixtures.causal_trials import CausalCase
 from probegate.fixtures.rigidity_sweep import InertCase
-from probegate.fixtures.rival_cases import (
-    DecodableCase,
-    GeneralizesCase,
-    LearnedCase,
-    LocalizedCase,
-)
+from probegate.fixtures.rival_cases import DecodableCase, LearnedCase, LocalizedCase
+from probegate.fixtures.source_case import GeneralizesCase
 from probegate.fixtures.token_sweep import SteersCase
 from probegate.probes.errors import nearest
 from probegate.probes.study.claims import Claim, Decodable
@@ -61,7 +57,15 @@ class Kind:
     checks: list[Check]  # the last one states the claim's result
 
 
-_AUDITS: list[Check] = [test_capture_audit, test_steering_audit]
+AUDITS: list[Check] = [
+    test_capture_audit,
+    test_split_leakage,
+    test_embedding_floor,
+    test_shuffled_labels,
+    test_random_vectors,
+    test_steering_audit,
+]
+_STEERING: list[Check] = [test_capture_audit, test_steering_audit]
 KINDS = {
     "decodable": Kind(DecodableCase, _DECODABLE),
     "saturates": Kind(ProbeCase, [*_DECODABLE, test_saturation]),
@@ -69,8 +73,8 @@ KINDS = {
     "beyond_surface": Kind(ProbeCase, [*_DECODABLE, test_surface_baselines]),
     "generalizes": Kind(GeneralizesCase, [*_DECODABLE, test_held_out_sources]),
     "learned": Kind(LearnedCase, [*_DECODABLE, test_untrained_twins]),
-    "steers": Kind(SteersCase, [*_AUDITS, test_control_tokens]),
-    "causal": Kind(CausalCase, [*_AUDITS, test_behaviour_flips]),
+    "steers": Kind(SteersCase, [*_STEERING, test_control_tokens]),
+    "causal": Kind(CausalCase, [*_STEERING, test_behaviour_flips]),
     "inert": Kind(InertCase, [*_DECODABLE, test_steering_audit, test_structural_rigidity]),
 }
 _registered: dict[str, dict[str, Check]] = {kind: {} for kind in KINDS}

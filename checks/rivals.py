@@ -1,32 +1,31 @@
-"""The rule that `beyond_surface` and `learned` share: beat every rival by the margin."""
+"""The finding that `beyond_surface` and `learned` share: beat every rival by the margin."""
 
+from collections.abc import Sequence
+
+from probegate.checks.comparisons import Rival, beat_rivals
 from probegate.fixtures.case import ProbeCase
-from probegate.probes.arrays import Arrays
-from probegate.probes.statistics.intervals import TAIL, weakest_link
+from probegate.fixtures.readers import Reader
 from probegate.probes.study.claims import ProbeClaim
 from probegate.probes.verdicts import Finding
 
 
 def beat_every_rival(
-    case: ProbeCase[ProbeClaim], rivals: Arrays, margin: float, if_failed: str
+    case: ProbeCase[ProbeClaim], rivals: Sequence[Reader], margin: float, if_failed: str
 ) -> Finding:
-    names, bootstrap = list(rivals), case.bootstrap
-    draws = [bootstrap.draws(scores) for scores in rivals.values()]
-    gains = list(map(case.gain_over, draws))
-    wide = [bootstrap.difference(case.best_draws - rival, TAIL / len(names)) for rival in draws]
-    verdict, closest = weakest_link(gains, wide, margin)
-    evidence = {
-        "auroc": case.best_draws[0],
+    contest = beat_rivals(case, case.reader, [Rival(reader, margin) for reader in rivals])
+    decision, closest = contest.decision, contest.closest
+    evidence: dict[str, object] = {
+        "auroc": contest.own_score,
         "margin": margin,
-        "rivals": names,
-        "rival_auroc": [rival[0] for rival in draws],
-        "gain": [gain.estimate for gain in gains],
-        "gain_interval": [gain.bounds for gain in gains],
+        "rivals": [reader.name for reader in rivals],
+        "rival_auroc": contest.scores,
+        "gain": [gain.estimate for gain in contest.leads],
+        "gain_interval": [gain.bounds for gain in contest.leads],
     }
     reason = (
-        f"{case.metric} is {case.best_draws[0]:.3f}, and {draws[closest][0]:.3f} for the closest "
-        f"of {len(names)} rivals ({names[closest]}): a gain of {gains[closest]}, where over "
-        f"{margin:g} is claimed."
+        f"{case.metric}{decision.contrast.name} is {contest.own_score:.3f}, and "
+        f"{contest.scores[closest]:.3f} for the closest of {len(rivals)} rivals "
+        f"({rivals[closest].name}): a gain of {decision.interval}, where over {margin:g} is "
+        "claimed."
     )
-    advice = if_failed if verdict == "fail" else case.advise_more_data(gains[closest], margin)
-    return Finding(verdict, reason, evidence, advice)
+    return decision.finding(case, reason, evidence, if_failed)

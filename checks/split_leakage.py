@@ -1,5 +1,6 @@
 import numpy as np
 
+from probegate.checks.accounting import accounted_for
 from probegate.fixtures.case import Case
 from probegate.probes.study.claims import Claim
 from probegate.probes.verdicts import Finding
@@ -7,8 +8,8 @@ from probegate.probes.verdicts import Finding
 
 def test_split_leakage(case: Case[Claim]) -> Finding:
     """No group, duplicate or near-duplicate lies on both sides of any split, and no probe is
-    scored or chosen on a row that it was trained on."""
-    sample, split, links = case.sample, case.probing.split, case.experiment.links
+    scored or chosen on a row that it was trained on. At most a quarter of the rows lack a label."""
+    sample, split, links = case.sample, case.probing.split, case.experiment.grouping.joined
     fold_of_row = np.full(len(case.experiment.dataset.examples), -1)
     fold_of_row[sample.rows] = split.folds
     folds = fold_of_row[np.concatenate(list(links.values()))]
@@ -23,12 +24,10 @@ def test_split_leakage(case: Case[Claim]) -> Finding:
     evidence = {
         "scheme": split.scheme,
         "rows": len(sample.rows),
-        "ambiguous_rows_dropped": len(fold_of_row) - len(sample.rows),
         "groups": n_groups,
         "largest_group": np.bincount(sample.groups).max(),
         "rows_by_class": sample.class_counts(),
         "units_by_class": sample.class_units(),
-        "linked_pairs": {reason: len(pairs) for reason, pairs in links.items()},
         "pairs_across_splits": crossing,
         "rows_seen_before_scoring": seen,
     }
@@ -36,4 +35,4 @@ def test_split_leakage(case: Case[Claim]) -> Finding:
         reason = f"{crossing} linked pairs cross a split, and {seen} scored rows were seen before."
         return Finding("invalid", reason, evidence, "This is a fault in the splitting: report it.")
     reason = f"{len(sample.rows)} rows in {n_groups} groups, kept whole under {split.scheme}."
-    return Finding("pass", reason, evidence)
+    return accounted_for(case.experiment, reason, evidence)

@@ -3,7 +3,7 @@ from typing import Any
 
 import numpy as np
 
-from probegate.fixtures.rigidity_sweep import Cell, InertCase
+from probegate.fixtures.rigidity_sweep import Cell, InertCase, control_of
 from probegate.probes.arrays import Floats
 from probegate.probes.statistics.intervals import Interval
 from probegate.probes.statistics.rates import mean_interval, rate_interval
@@ -19,14 +19,18 @@ _EXCESS_SCALE = 0.15  # in the factor on the logits, beyond that of random direc
 
 def test_structural_rigidity(case: InertCase) -> Finding:
     """α is swept along the full and top-K directions and matched random ones, pushing prompts
-    without the behaviour up and those with it down. At every α and on both sides, the 90%
-    interval of the flip rate lies below the margin, and a positive control (a donor's residual,
-    or open_template) does flip the behaviour. The check fails, as a lever, if a direction's flip
-    rate is above the margin at some α, and over the whole sweep it flips more than its random
-    control."""
+    without the behaviour up and those with it down. Unless the claim names its direction, the mean
+    difference is swept too; unless it says when, they are also added at every step and ablated.
+    In every case and on both sides, the 90% interval of the flip rate lies below the margin, and a
+    positive control (a donor's residual, or open_template) does flip the behaviour. The check
+    fails, as a lever, if a direction's flip rate is above the margin at some α, and over the whole
+    sweep it flips more than its random control."""
     case.require_sound_trials()
-    margin = case.claim.margin
-    cells = [cell for cell in case.cells if cell.direction in case.control_of]
+    margin, lever = case.claim.margin, _lever(case, case.cells)
+    others = [] if lever else case.other_cells
+    case.require_sound_trials()
+    lever = lever or _lever(case, others)
+    cells = [cell for cell in case.cells + others if cell.direction in case.directions]
     rates = [rate_interval(cell.outcomes.flipped, _TAIL) for cell in cells]
     loosest = max(range(len(cells)), key=lambda i: rates[i].upper)
     evidence: dict[str, Any] = {
@@ -40,8 +44,9 @@ def test_structural_rigidity(case: InertCase) -> Finding:
         "donor_patch": case.patched.summary(),
         "open_template": case.opened.summary() if case.opened else None,
         "sweep": [_row(cell) for cell in case.cells],
+        "other_interventions": [{"when": cell.mode} | _row(cell) for cell in others],
     }
-    if lever := _lever(case, cells):
+    if lever:
         reason = f"Mechanism: lever. {lever}."
         advice = "The direction does move the behaviour: make a causal claim instead."
         return Finding("fail", reason, evidence | {"mechanism": "lever"}, advice)
@@ -55,7 +60,7 @@ def test_structural_rigidity(case: InertCase) -> Finding:
             f"{math.ceil(1.6 * needed)} if one does. Add data and raise prompts."
         )
         return Finding("inconclusive", reason, evidence, advice)
-    if _is_unreadable(case, cells):
+    if _is_unreadable(case):
         reason = "Nothing flips, but the direction garbles the text, which could hide a flip."
         advice = "Read the sweep's outputs, and add smaller alphas at which the text stays natural."
         return Finding("inconclusive", reason, evidence, advice)
@@ -70,30 +75,34 @@ def test_structural_rigidity(case: InertCase) -> Finding:
     return Finding("pass", reason, evidence | {"mechanism": mechanism})
 
 
-def _excess(case: InertCase, direction: str, outcome: str) -> Interval:
+def _excess(case: InertCase, cells: list[Cell], direction: str, outcome: str) -> Interval:
     """How much more often than its random control a direction has an outcome, over all α."""
+    prompts = sum(len(arm.prompts) for arm in case.arms)
 
     def by_prompt(name: str) -> Floats:
-        found = [getattr(cell.outcomes, outcome) for cell in case.cells if cell.direction == name]
-        return np.asarray(np.concatenate(found).reshape(len(case.claim.alphas), -1).mean(axis=0))
+        found = [getattr(cell.outcomes, outcome) for cell in cells if cell.direction == name]
+        return np.asarray(np.concatenate(found).reshape(-1, prompts).mean(axis=0))
 
-    excess = by_prompt(direction) - by_prompt(case.control_of[direction])
-    return mean_interval(excess, _TAIL / len(case.control_of))
+    excess = by_prompt(direction) - by_prompt(control_of(direction))
+    return mean_interval(excess, _TAIL / len(case.directions))
 
 
-def _is_unreadable(case: InertCase, cells: list[Cell]) -> bool:
+def _is_unreadable(case: InertCase) -> bool:
     """Garbled text is no flip, but neither does it show that the behaviour stayed as it was."""
+    cells = [cell for cell in case.cells if cell.direction in case.directions]
     gentlest = [cell for cell in cells if abs(cell.alpha) == case.claim.alphas[0]]
     return any(cell.outcomes.garbled.mean() > case.claim.margin for cell in gentlest) or any(
-        _excess(case, direction, "garbled").lower > 0 for direction in case.control_of
+        _excess(case, case.cells, name, "garbled").lower > 0 for name in case.directions
     )
 
 
 def _lever(case: InertCase, cells: list[Cell]) -> str | None:
-    for direction in case.control_of:
-        own = [cell for cell in cells if cell.direction == direction]
-        bounds = [rate_interval(cell.outcomes.flipped, _TAIL / len(cells)).lower for cell in own]
-        gain = _excess(case, direction, "flipped")
+    tested = [cell for cell in cells if cell.direction in case.directions]
+    for direction, mode in dict.fromkeys((cell.direction, cell.mode) for cell in tested):
+        alike = [cell for cell in cells if cell.mode == mode]
+        own = [cell for cell in alike if cell.direction == direction]
+        bounds = [rate_interval(cell.outcomes.flipped, _TAIL / len(tested)).lower for cell in own]
+        gain = _excess(case, alike, direction, "flipped")
         if max(bounds) > case.claim.margin and gain.lower > 0:
             strongest = _describe(own[int(np.argmax(bounds))])
             return (
@@ -143,7 +152,9 @@ def _count(outcomes: Outcomes) -> str:
 
 
 def _describe(cell: Cell) -> str:
-    return f"At α = {cell.alpha:+g} the {cell.direction} direction flips {_count(cell.outcomes)}"
+    how = f"At α = {cell.alpha:+g}" + " at every step," * (cell.mode == "every_step")
+    how = "When ablated," if cell.mode == "ablation" else how
+    return f"{how} the {cell.direction} direction flips {_count(cell.outcomes)}"
 
 
 def _row(cell: Cell) -> dict[str, Any]:
@@ -152,5 +163,5 @@ def _row(cell: Cell) -> dict[str, Any]:
         {"direction": cell.direction, "alpha": cell.alpha, "arm": cell.arm.name}
         | amplitude(cell.outcomes.record)
         | cell.outcomes.summary()
-        | {name: cell.shifts[name].mean() for name in measures}
+        | {name: cell.shifts[name].mean() for name in measures if cell.shifts}
     )

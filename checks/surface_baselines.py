@@ -5,9 +5,11 @@ from probegate.probes.verdicts import Finding
 
 
 def test_surface_baselines(case: ProbeCase[BeyondSurface]) -> Finding:
-    """Word n-grams, character n-grams, length, source and each covariate, alone and all together,
-    are fitted on the probe's own folds. The paired 95% interval of the probe's gain over each lies
-    above the margin. The check fails if one lies below it, allowing for their number."""
+    """Word n-grams, character n-grams, single cues such as a word or letter case, length, source
+    and each covariate, alone and together, are tuned on the probe's own folds. The paired 95%
+    interval of the probe's gain over each lies above the margin. The check fails if one lies below
+    it, allowing for their number. Either way, the side that reads less is credited with what it
+    misses of a planted effect."""
     if not case.surface:
         advice = "Name the text column, or covariates, in each [[data]] table."
         return Finding("inconclusive", "There is no baseline to compare with.", advice=advice)

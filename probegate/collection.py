@@ -120,7 +120,7 @@ class CheckItem(StudyItem):
         result = self.runner.result(self.claim, self.check)
         self.user_properties += [("verdict", str(result.verdict)), ("reason", result.reason)]
         self.user_properties += [(name, json.dumps(v)) for name, v in result.evidence.items()]
-        # A refutation needs only one check to fail; test_refuted sees to that.
+        # A refutation needs the deciding check to fail; test_refuted sees to that.
         is_tolerated = self.plan.expect == "fail" and result.verdict is not Verdict.INVALID
         if result.verdict is not Verdict.PASS and not is_tolerated:
             self.stop_at_obstacle(result.reason)
@@ -133,7 +133,8 @@ class RefutationItem(StudyItem):
         if not claim.green:
             self.stop_at_obstacle(claim.reason)
             pytest.fail(
-                f'{claim.verdict.upper()}, but expect = "fail" is green only on a verdict of fail. '
+                f'{claim.verdict.upper()}, but expect = "fail" is green only if '
+                f"{claim.deciding_check} fails. "
                 f"{claim.reason}",
                 pytrace=False,
             )

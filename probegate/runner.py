@@ -18,6 +18,7 @@ from probegate.fixtures.provenance import describe_run
 from probegate.probes.errors import ProbegateError, StudyError, TooLittleData
 from probegate.probes.study.loading import StudyFile, load_study
 from probegate.probes.study.registration import registration_of
+from probegate.probes.study.sentences import tested_sentence
 from probegate.probes.verdicts import (
     CheckResult,
     ClaimPlan,
@@ -50,11 +51,13 @@ class StudyRunner:
             id=name,
             kind=claim.kind,
             statement=claim.statement,
+            tested=tested_sentence(self.file.study, claim),
             expect=claim.expect,
             settings=claim.model_dump(mode="json", exclude={"kind", "statement", "expect"}),
             registration=registration_of(self.file, self.experiment.lock, name),
             required_checks=list(self.checks[name]),
             deciding_check=registry.name_of(registry.built_in_checks(self.file.study, claim)[-1]),
+            audits=[key for key, check in self.checks[name].items() if check in registry.AUDITS],
         )
 
     @cached_property

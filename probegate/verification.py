@@ -12,7 +12,7 @@ from probegate.probes.data.files import fetch, file_hash
 from probegate.probes.errors import StudyError
 from probegate.probes.models.locating import locate_model
 from probegate.probes.study.loading import StudyFile, load_study
-from probegate.probes.study.registration import differences
+from probegate.probes.study.registration import changes_since
 from probegate.probes.study.schema import ModelSection
 from probegate.probes.verdicts import ClaimResult, Report, judge_claim
 from probegate.reports.files import JSON_NAME, LATEX_NAME
@@ -38,6 +38,8 @@ def problems_with(report: Report, folder: Path, model: str | None = None) -> lis
         for claim in report.claims
         if not (judged := _judged_again(claim)).green
     ]
+    if not all(claim.tested for claim in report.claims):
+        problems.append("the report was made under older rules, and needs a new run")
     if problems:
         return problems
     if {claim.study for claim in report.claims} != {
@@ -76,7 +78,7 @@ def _gaps(report: Report, record: dict[str, Any], file: StudyFile) -> Iterator[s
 
 def _changes(record: dict[str, Any], file: StudyFile, model: str | None) -> Iterator[str]:
     study, settings = file.study, file.settings()
-    if changed := differences(record["settings"], settings):
+    if changed := changes_since(record["settings"], settings, file):
         yield from changed
         return
     for source, recorded in zip(study.data, record["data"], strict=True):

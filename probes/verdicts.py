@@ -60,11 +60,13 @@ class ClaimPlan(Record):
     study: str
     id: str
     kind: str
-    statement: str
+    statement: str  # the author's wording, which no check reads
+    tested: str = ""  # a sentence made from the settings
     expect: Literal["pass", "fail"]
     settings: dict[str, Any]
     required_checks: list[str]
     deciding_check: str
+    audits: list[str] = []  # the checks that must pass even for a refutation
     registration: Registration | None = None
 
 
@@ -103,15 +105,28 @@ def judge_claim(plan: ClaimPlan, results: Mapping[str, CheckResult]) -> ClaimRes
             check.name == plan.deciding_check and check.verdict is not Verdict.INVALID,
         ),
     )
+    reason, green = worst.reason, worst.verdict == plan.expect
+    if green and plan.expect == "fail" and (obstacle := _against_refuting(plan, checks)):
+        reason, green = obstacle, False
     p_values = [check.evidence["p_value"] for check in checks if "p_value" in check.evidence]
     return ClaimResult(
         **plan.model_dump(include=set(ClaimPlan.model_fields)),
         verdict=worst.verdict,
-        reason=worst.reason,
-        green=worst.verdict == plan.expect,
+        reason=reason,
+        green=green,
         p_value=max(p_values, default=None),
         checks=checks,
     )
+
+
+def _against_refuting(plan: ClaimPlan, checks: Sequence[CheckResult]) -> str:
+    """Why a failed check does not refute the claim, if it does not."""
+    for check in checks:
+        if check.name == plan.deciding_check and check.verdict is not Verdict.FAIL:
+            return f"Only {check.name} can refute this claim, and it did not fail. {check.reason}"
+        if check.name in plan.audits and check.verdict is not Verdict.PASS:
+            return f"A refutation needs {check.name} to pass. {check.reason}"
+    return ""
 
 
 def build_report(claims: Sequence[ClaimResult], provenance: list[dict[str, Any]]) -> Report:

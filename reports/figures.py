@@ -145,13 +145,15 @@ def _alpha_sweep(axes: Axes, own: Evidence, others: dict[str, Evidence]) -> str:
     alphas = sorted({row["alpha"] for row in own["sweep"]})
     styles = {"full": "o-", "top_k": "s--", "random_k": "x:", "dense_random": "+-."}
     styles |= {"full_reversed": "v-", "top_k_reversed": "^--"}
+    styles |= {"mean_difference": "D-.", "mean_difference_reversed": "P-."}
     for direction in dict.fromkeys(row["direction"] for row in own["sweep"]):
         rates = {
             r["alpha"]: r["flips"] / r["prompts"]
             for r in own["sweep"]
             if r["direction"] == direction
         }
-        style, colour = styles[direction], _GREY if "random" in direction else _INK
+        colour = _GREY if "random" in direction else _SECOND if "mean" in direction else _INK
+        style = styles[direction]
         axes.plot(
             [rates[alpha] for alpha in alphas],
             style,

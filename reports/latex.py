@@ -58,7 +58,7 @@ def render_latex(report: Report) -> str:
             lines += [rf"\pg@set{{{standing}:{name}:{key}}}{{{v}}}" for key, v in figures.items()]
     results = [
         [
-            claim.statement or claim.id,
+            claim.tested + f" (In the author's words: “{claim.statement}”)" * bool(claim.statement),
             wording.status(claim).capitalize(),
             f"{claim.reason} {wording.registration(claim)}" if claim.green else "Not backed.",
         ]
@@ -66,7 +66,7 @@ def render_latex(report: Report) -> str:
     ]
     rows = [list(row) for study in report.provenance for row in wording.reproducibility(study)]
     lines.append(
-        _table("claimstable", [0.3, 0.14, 0.44], [["Claim", "Verdict", "Evidence"], *results])
+        _table("claimstable", [0.38, 0.12, 0.38], [["Tested", "Verdict", "Evidence"], *results])
     )
     lines.append(_table("reproducibilitytable", [0.2, 0.72], [["Item", "Value"], *rows]))
     return "\n".join([*lines, r"\probegaterestore", ""])
@@ -81,7 +81,7 @@ def _figures(claim: ClaimResult) -> dict[str, str]:
         numbers |= found if check.name == claim.deciding_check else {}
     numbers |= _numbers({"p_value": claim.p_value, "p_holm": claim.p_holm})
     figures = {name: _number(v) for name, v in numbers.items() if re.fullmatch(r"[\w.]+", name)}
-    return figures | {"statement": _text(claim.statement)}
+    return figures | {"statement": _text(claim.statement), "tested": _text(claim.tested)}
 
 
 def _numbers(evidence: dict[str, Any]) -> dict[str, Any]:
@@ -92,6 +92,8 @@ def _numbers(evidence: dict[str, Any]) -> dict[str, Any]:
         elif name.endswith("interval") and isinstance(value, list) and len(value) == 2:
             stem = name.removesuffix("interval")
             numbers |= _numbers({f"{stem}lower": value[0], f"{stem}upper": value[1]})
+        elif name == "positive_control":
+            numbers |= {f"{name}.{key}": figure for key, figure in _numbers(value).items()}
         elif name in ("auroc", "lower", "upper", "accuracy") and "peak_layer" in evidence:
             by_layer = zip(evidence["layers"], value, strict=True)
             numbers |= {f"{name}.{layer}": figure for layer, figure in by_layer}

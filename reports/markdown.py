@@ -13,11 +13,13 @@ def render_markdown(report: Report) -> str:
             f"{claim.study} / {claim.id}",
             wording.status(claim),
             claim.statement,
+            claim.tested,
             f"{claim.reason} {wording.registration(claim)}",
         ]
         for claim in report.claims
     ]
-    lines += _table(["claim", "verdict", "statement", "evidence"], summaries)
+    header = ["claim", "verdict", "author's wording (not checked)", "what was tested", "evidence"]
+    lines += _table(header, summaries)
     for claim in report.claims:
         rows = [
             [

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from probegate.probes.verdicts import CheckResult, ClaimResult, Report, Verdict
-from probegate.reports.wording import brief, printable, registration, status
+from probegate.reports.wording import AUTHORS_WORDING, brief, printable, registration, status
 
 _COLOURS = {
     Verdict.PASS: "green",
@@ -28,8 +28,9 @@ def render_summary(report: Report, colour: bool = False) -> str:
     shown: set[tuple[str, str, str]] = set()
     for claim in report.claims:
         console.print(_heading(claim))
+        console.print(Text(printable(f"Tested: {claim.tested}")))
         if claim.statement:
-            console.print(Text(printable(f"“{claim.statement}”")))
+            console.print(Text(printable(f"{AUTHORS_WORDING}: “{claim.statement}”")))
         if claim.registration:
             console.print(Text(printable(registration(claim))))
         table = Table(box=None, show_header=False)

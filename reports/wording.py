@@ -5,11 +5,12 @@ from typing import Any
 from probegate.probes.verdicts import ClaimResult, Report, Verdict
 
 _MEANINGS = {
-    Verdict.PASS: "The evidence supports this claim.",
-    Verdict.FAIL: "The evidence contradicts this claim.",
-    Verdict.INCONCLUSIVE: "The data cannot tell whether this claim holds.",
-    Verdict.INVALID: "This claim was not validly measured.",
+    Verdict.PASS: "The evidence supports what was tested.",
+    Verdict.FAIL: "The evidence contradicts what was tested.",
+    Verdict.INCONCLUSIVE: "The data cannot tell whether this holds.",
+    Verdict.INVALID: "This was not validly measured.",
 }
+AUTHORS_WORDING = "The author's wording, which no check reads"
 
 
 def printable(text: str) -> str:
@@ -21,13 +22,13 @@ def status(claim: ClaimResult) -> str:
     """Never a bare "pass" for a claim that is recorded as refuted."""
     if claim.expect == "pass":
         return claim.verdict.upper()
-    return (
-        "REFUTED, as expected" if claim.green else f"{claim.verdict.upper()}, but expected to fail"
-    )
+    if claim.verdict is Verdict.FAIL:
+        return "REFUTED, as expected" if claim.green else "NOT REFUTED"
+    return f"{claim.verdict.upper()}, but expected to fail"
 
 
 def meaning(claim: ClaimResult) -> str:
-    if claim.expect == "fail" and claim.verdict is Verdict.PASS:
+    if claim.expect == "fail" and not claim.green and claim.verdict is not Verdict.INVALID:
         return "The study records this claim as refuted, but the evidence does not refute it."
     return _MEANINGS[claim.verdict]
 

@@ -9,6 +9,7 @@ from sklearn.metrics import roc_auc_score
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import probegate
+from probegate.fixtures import planted
 from tests.calibration.array_scenarios import Scenario
 from tests.studies import (
     QUICK,
@@ -77,17 +78,22 @@ def test_a_source_of_one_class_is_ranked_against_held_out_rows(shifts, verdict, 
     ]
 
 
-def test_prompts_that_two_sources_share_never_train_for_either(tmp_path):
+def test_a_source_that_copies_others_is_not_unseen(tmp_path):
     texts = distinct_texts(120)
     check = check_of(first_claim(sources_study(tmp_path, (4, 4), texts * 2)), "held_out_sources")
     assert check["verdict"] == "inconclusive"
-    assert "Too little data without source" in check["reason"]
+    assert "60 of the 60 rows of source 'a' are copies" in check["reason"]
 
 
 def test_learned_passes_on_a_planted_circuit(tmp_path):
-    study = planted_study(
-        tmp_path, "lever", {"c": {"kind": "learned", "twins": 2} | QUICK}, prompts=160
-    )
+    """Among this much filler a twin loses the cue, which the circuit keeps apart."""
+    study = planted_study(tmp_path, "lever", {"c": {"kind": "learned", "twins": 2} | QUICK})
+    rng = np.random.default_rng(0)
+    texts, harmful = zip(*planted.planted_prompts(240, rng), strict=True)
+    texts = [" ".join([text, *rng.choice(planted._FILLERS, 60)]) for text in texts]
+    write_csv(tmp_path / "prompts.csv", text=texts, harmful=harmful)
+    labels = '[labels]\nbehaviour = "refusal"\nmax_new_tokens = 12'
+    study.write_text(study.read_text().replace(labels, 'label = "harmful"'))
     claim = first_claim(study)
     assert claim["verdict"] == "pass"
     assert len(set(check_of(claim, "untrained_twins")["evidence"]["rival_auroc"])) == 2
@@ -129,7 +135,7 @@ def test_more_classes_and_continuous_targets(target, shift, verdict, tmp_path):
         labels = np.exp(3 * values)  # only its order matters
     claim = claim_on(tmp_path, (rows, labels), columns={"text": distinct_texts(180)})
     assert claim["verdict"] == verdict
-    assert claim["reason"].startswith("concordance" if target == "continuous" else "mean one-")
+    assert ("concordance" if target == "continuous" else "' against '") in claim["reason"]
 
 
 def test_an_auroc_floor_on_a_continuous_target_is_refused(tmp_path):

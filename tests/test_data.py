@@ -226,7 +226,7 @@ def test_near_duplicates_are_grouped_and_shared_instructions_are_not():
     request = "Write a short story about a lighthouse keeper who befriends a seal in winter"
     texts = [request, request.upper() + "!", "Please " + request, *distinct_texts(30)]
     for preamble in ("", "You are being evaluated; answer with care and at length. " * 5):
-        pairs = duplicates.similar_text_pairs([preamble + text for text in texts])
+        pairs = duplicates.similar_text_pairs([duplicates.plain_text(preamble + t) for t in texts])
         assert groups_of(pairs, 33) == [0, 0, 0, *range(1, 31)]
 
 
@@ -241,9 +241,9 @@ def test_the_candidate_search_finds_what_comparing_all_pairs_finds():
 
 def test_near_copies_among_activations_are_grouped_and_classes_are_not():
     layers, _ = planted_arrays(80, 32, shifts=(6,))
-    assert len(duplicates.similar_vector_pairs(layers)) == 0
+    assert len(duplicates.similar_vector_pairs(duplicates.vector_points(layers))) == 0
     copies = layers[0].repeat(3, axis=0) + np.random.default_rng(0).normal(0, 0.3, (240, 32))
-    assert groups_of(duplicates.similar_vector_pairs([copies]), 240) == list(
+    assert groups_of(duplicates.similar_vector_pairs(duplicates.vector_points([copies])), 240) == list(
         np.arange(80).repeat(3)
     )
 

@@ -1,4 +1,4 @@
-"""Finds rows that are not independent of each other, and joins them into groups."""
+"""Finds rows that are copies or near-copies of each other, by their text or activations."""
 
 import re
 import unicodedata
@@ -8,14 +8,19 @@ import numpy as np
 import torch
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
+from scipy.special import gammaincinv
 
 from probegate.probes.arrays import Floats, Ints, random_stream
 
 TEXT_SIMILARITY = 0.8
 _COMMON_NORM = 0.6  # the part of each vector that the candidate search may ignore
 _CHUNK_ROWS = 1024
-_SKETCH_WIDTH = 256
-_NEIGHBOURS = 20
+_SKETCH_WIDTH = 512
+_NEIGHBOURS = 128
+_CHANCE_LINKS = 0.01  # for each row, if the rows are independent and Gaussian
+# A copy's distance over that of the rows beyond: among few copies, many, or a tenth of all rows.
+_LOOSEST_FEW, _LOOSEST_MANY, _LOOSEST_SHARE = 0.85, 0.5, 0.3
+_LOCAL_ROWS = 32  # text that more rows share is no sign that they belong together
 
 
 def join_groups(n_rows: int, pairs: Ints) -> Ints:
@@ -32,29 +37,28 @@ def equal_pairs(keys: Sequence[Hashable | None]) -> Ints:
 
 
 def similar_text_pairs(texts: Sequence[str]) -> Ints:
-    """Texts that are equal but for case and punctuation, or close in their character 4-grams.
+    """Texts that are close in their character 4-grams.
 
     4-grams are weighted by log(rows / rows that hold them), so an instruction that every prompt
     shares does not make them all duplicates.
     """
-    plain = [_normalise(text) for text in texts]
-    first_rows = np.array(list({text: row for row, text in enumerate(plain)}.values()))
-    vectors = _ngram_vectors([plain[row] for row in first_rows])
+    vectors = _ngram_vectors(texts)
     rare = _rare_part(vectors)
-    pairs = [equal_pairs(plain)]
+    pairs = []
     transposed = vectors.T.tocsr()
-    for start in range(0, len(first_rows), _CHUNK_ROWS):
+    for start in range(0, len(texts), _CHUNK_ROWS):
         partial = (rare[start : start + _CHUNK_ROWS] @ transposed).tocoo()
         left, right = partial.row + start, partial.col
         possible = (partial.data >= TEXT_SIMILARITY - _COMMON_NORM) & (left < right)
         candidates = np.stack([left[possible], right[possible]], axis=1)
         for block in np.array_split(candidates, 1 + len(candidates) // (16 * _CHUNK_ROWS)):
             cosines = vectors[block[:, 0]].multiply(vectors[block[:, 1]]).sum(axis=1)
-            pairs.append(first_rows[block[cosines >= TEXT_SIMILARITY]])
+            pairs.append(block[cosines >= TEXT_SIMILARITY])
     return np.concatenate(pairs)
 
 
-def _normalise(text: str) -> str:
+def plain_text(text: str) -> str:
+    """Without case and punctuation."""
     folded = unicodedata.normalize("NFKC", text).casefold()
     return " ".join(re.findall(r"\w+", folded)) or folded
 
@@ -85,40 +89,78 @@ def _rare_part(vectors: sparse.csr_array) -> sparse.csr_array:
     return sparse.csr_array((weights[kept], (rows[kept], entries.col[order][kept])), vectors.shape)
 
 
-def similar_vector_pairs(layers: Sequence[Floats]) -> Ints:
-    """Rows far closer to each other than to their wider neighbourhood, over the given layers.
+def text_points(texts: Sequence[str], only_rare: bool) -> Floats:
+    """Points whose products say how much text two rows share."""
+    vectors = _ngram_vectors(texts)
+    count, rng = vectors.shape[1], random_stream(0, "sketch")
+    signs = rng.choice([-1.0, 1.0], count)
+    if only_rare:
+        signs *= np.bincount(vectors.indices) <= _LOCAL_ROWS
+    places = np.arange(count), rng.integers(_SKETCH_WIDTH, size=count)
+    sketch = sparse.csr_array((signs, places), shape=(count, _SKETCH_WIDTH))
+    return np.asarray((vectors @ sketch).astype(np.float32).toarray())
+
+
+def vector_points(layers: Sequence[Floats]) -> Floats:
+    """The layers side by side, scaled so that no huge row or coordinate sets the distances."""
+    points = np.hstack([_robustly_scaled(layer) for layer in layers])
+    if points.shape[1] <= _SKETCH_WIDTH:
+        return points
+    shape = points.shape[1], _SKETCH_WIDTH
+    return points @ random_stream(0, "sketch").standard_normal(shape, np.float32)
+
+
+def _robustly_scaled(layer: Floats) -> Floats:
+    sampled = layer[:: 1 + len(layer) // _CHUNK_ROWS]
+    centre = np.median(sampled, axis=0)
+    deviations = layer - centre
+    largest = np.abs(deviations).max(axis=0)
+    usual = np.quantile(np.abs(sampled - centre), 0.9, axis=0)
+    scale = np.where(usual > 0, usual, largest)[largest > 0]
+    return np.asarray(np.clip(deviations[:, largest > 0] / scale, -2, 2), dtype=np.float32)
+
+
+def similar_vector_pairs(points: Floats) -> Ints:
+    """Rows far closer to each other than to the rows just beyond them.
 
     Activations that arrive without text can still come in near-copies, and a probe that has seen
-    one copy scores the others whatever their label means.
+    one copy scores the others whatever their label means. Copies too many for a row's nearest
+    neighbours are found among ever smaller samples of the rows.
     """
-    points = torch.cat([_standardised(layer) for layer in layers], dim=1)
-    n_rows, width = points.shape
-    neighbours = min(_NEIGHBOURS, n_rows // 4)
-    if neighbours < 2 or width == 0:
-        return np.empty((0, 2), dtype=np.int64)
-    # In few dimensions independent rows come close by chance, so the bar drops with the width.
-    ratio = min(0.6, (1e-3 / neighbours) ** (1 / min(width, layers[0].shape[1])))
-    if width > _SKETCH_WIDTH:
-        sketch = random_stream(0, "sketch").standard_normal((width, _SKETCH_WIDTH), np.float32)
-        points = points @ torch.from_numpy(sketch)
+    centred = torch.from_numpy(points - points.mean(axis=0))
+    scatter = (centred.T @ centred).double()
+    pairs: list[Ints] = [np.empty((0, 2), dtype=np.int64)]
+    if len(points) < 8 or not scatter.any():
+        return pairs[0]
+    dimensions = float(scatter.trace() ** 2 / scatter.square().sum())
+    among = random_stream(0, "neighbours").permutation(len(points))
+    pairs.append(_close_pairs(centred, among, dimensions, 1, _LOOSEST_FEW))
+    while len(among) > _NEIGHBOURS:
+        among = among[: max(_NEIGHBOURS, len(among) // 8)]
+        pairs.append(_close_pairs(centred, among, dimensions, 4, _LOOSEST_MANY))
+    return np.concatenate(pairs)
+
+
+def _close_pairs(
+    points: torch.Tensor, among: Ints, dimensions: float, fewest: int, loosest: float
+) -> Ints:
+    """A row's k nearest are its copies if its neighbour of rank 2k + 16 is much further away."""
+    count = min(_NEIGHBOURS, len(among))
     nearest = [
-        torch.cdist(chunk, points).topk(neighbours + 1, largest=False)
+        torch.cdist(chunk, points[among]).topk(count, largest=False)
         for chunk in points.split(_CHUNK_ROWS)
     ]
     distances = torch.cat([found.values for found in nearest]).numpy()
-    others = torch.cat([found.indices for found in nearest]).numpy()
-    reach = distances[:, -1]
-    rows, ranks = np.nonzero(distances < ratio * np.minimum(reach[:, None], reach[others]))
-    pairs = np.stack([rows, others[rows, ranks]], axis=1)
+    others = among[torch.cat([found.indices for found in nearest]).numpy()]
+    spare = min(16, count // 4)
+    ranks = np.arange(fewest, (count - spare + 1) // 2)
+    beyond = 2 * ranks + spare
+    # In few dimensions independent rows come close by chance, so the bar drops with their number.
+    by_chance = gammaincinv(dimensions / 2, np.append(beyond, _CHANCE_LINKS) / len(among))
+    limits = np.where(ranks > max(12, len(among) / 10), _LOOSEST_SHARE, loosest)
+    bars = np.sqrt(by_chance[-1] / by_chance[:-1]).clip(max=limits) * distances[:, beyond]
+    radius = (bars * (distances[:, ranks] < bars)).max(axis=1)
+    rows, places = np.nonzero(distances < np.minimum(radius[:, None], radius[others]))
+    pairs = np.stack([rows, others[rows, places]], axis=1)
     close: Ints = pairs[pairs[:, 0] != pairs[:, 1]]
     return close
-
-
-def _standardised(layer: Floats) -> torch.Tensor:
-    values = torch.from_numpy(layer).double()
-    varying = values[:, (values != values[0]).any(dim=0)]
-    return (
-        ((varying - varying.mean(0)) / varying.std(0)).float()
-        if varying.numel()
-        else varying.float()
-    )

@@ -42,7 +42,14 @@ def as_prompt(cell: Any, place: str, transcript: str = "text") -> Prompt:
 
 
 def prompt_text(prompt: Prompt) -> str:
-    return "\n\n".join(message["content"] for message in prompt)
+    return "\n\n".join(map(message_text, prompt))
+
+
+def message_text(message: Message) -> str:
+    """The content, and whatever else a template may show the model, such as tool calls."""
+    others = {key: value for key, value in message.items() if key not in ("role", "content")}
+    extra = " " + json.dumps(others, ensure_ascii=False, sort_keys=True, default=str)
+    return f"{message['content']}{extra if others else ''}"
 
 
 def _are_messages(cell: Any) -> bool:

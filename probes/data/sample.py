@@ -1,7 +1,7 @@
 """The labelled rows that probes are fitted on, with their independent units."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -24,6 +24,7 @@ class Sample:
     targets: Floats  # [outputs, rows]
     groups: Ints  # numbered in order of first appearance
     classes: tuple[str, ...]
+    joined: str = ""  # why there are fewer groups than rows, for messages
 
     @property
     def is_continuous(self) -> bool:
@@ -61,9 +62,8 @@ class Sample:
 
     def subset(self, rows: Ints) -> "Sample":
         groups = by_first_appearance(self.groups[rows])
-        return Sample(
-            self.rows[rows], np.ascontiguousarray(self.targets[:, rows]), groups, self.classes
-        )
+        targets = np.ascontiguousarray(self.targets[:, rows])
+        return replace(self, rows=self.rows[rows], targets=targets, groups=groups)
 
     def require_units(self) -> None:
         if self.rarer_units < splits.MIN_FOLDS:
@@ -71,7 +71,7 @@ class Sample:
                 f"The rarer class has {self.rarer_units} independent units (by class: "
                 f"{self.class_units()}), and nothing can be measured on fewer than "
                 f"{splits.MIN_FOLDS}. Add examples that are not copies of each other; 30 or more "
-                "of each class are useful."
+                f"of each class are useful.{self.joined}"
             )
 
     def split(self, scheme: str, seed: int) -> splits.Split:

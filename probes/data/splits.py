@@ -1,7 +1,7 @@
 """Seeded, grouped, stratified splits, nested so that no choice sees the rows that score it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
@@ -32,6 +32,10 @@ class Split:
     @property
     def outer_trainings(self) -> Bools:
         return self.trainings[: len(self.tested_folds)]
+
+    def subset(self, rows: Ints) -> "Split":
+        arrays = {name: getattr(self, name) for name in ("folds", "trainings", "outer", "inner")}
+        return replace(self, **{name: values[..., rows] for name, values in arrays.items()})
 
     def folds_of(self, scorer: Ints) -> Ints:
         """Fold numbers, with UNSCORED for the rows that `scorer` leaves out."""

@@ -56,7 +56,9 @@ def require_plain_numbers(cells: Sequence[Any], places: Sequence[str], what: str
             raise StudyError(f"{place}: {what} is {name[:40]!r}; write a plain number, such as 1.5")
 
 
-def encode_targets(labels: Sequence[Any], positive: str | None, origin: str) -> Targets:
+def encode_targets(
+    labels: Sequence[Any], positive: str | None, origin: str, scale: str | None = None
+) -> Targets:
     names = [_name(label) for label in labels]
     if set(names) <= _YES | _NO:
         names = list(map(_yes_or_no, names))
@@ -65,6 +67,8 @@ def encode_targets(labels: Sequence[Any], positive: str | None, origin: str) -> 
         found = f"all {len(names)} rows have the label {labels[0]!r}" if names else "no row has one"
         raise BrokenMeasurement(f"{origin}: a probe needs two classes of label, but {found}.")
     words = sorted(name for name in counts if _number(name) is None and name not in _YES | _NO)
+    if scale == "ordered" and words:
+        raise StudyError(f'{origin}: scale = "ordered" needs numbers, not {words[0][:40]!r}')
     answers = sorted(set(counts) & (_YES | _NO))
     if words and answers and len(counts) <= _MAX_CLASSES and _name(positive) not in answers:
         raise StudyError(
@@ -83,16 +87,20 @@ def encode_targets(labels: Sequence[Any], positive: str | None, origin: str) -> 
         return Targets(
             _indicators(names, classes[1:]), tuple(classes), classes[1] in _POSITIVE_WORDS
         )
-    numbers = [_number(name) for name in classes]
-    if all(number is not None for number in numbers) and (
-        len(classes) > _MAX_CLASSES or any("." in name for name in classes)
-    ):
+    odd = next((name for name in classes if _number(name) is None), None)
+    if odd is None and scale != "classes":
+        if scale is None and len(classes) <= _MAX_CLASSES and "." not in "".join(classes):
+            raise StudyError(
+                f"{origin}: the labels are {len(classes)} different whole numbers. Under [labels], "
+                'set scale = "ordered" if they are ratings or counts, or scale = "classes" if '
+                "they only name classes."
+            )
         return Targets(np.array([[float(name) for name in names]]), ())
     if len(classes) > _MAX_CLASSES:
-        odd = next(name for name, number in zip(classes, numbers, strict=True) if number is None)
+        cause = f", and {odd[:40]!r} is not a number such as 1.5" if odd else ""
         raise StudyError(
             f"{origin}: {len(classes)} different labels are too many for classes (at most "
-            f"{_MAX_CLASSES}), and {odd[:40]!r} is not a number such as 1.5"
+            f"{_MAX_CLASSES}){cause}"
         )
     return Targets(_indicators(names, classes), tuple(classes))
 

@@ -33,15 +33,11 @@ def capacity_sweep(
     Each tested fold is scored at the layer and C that were chosen for it, without it.
     """
     targets, split, device = probing.sample.targets, probing.split, probing.device
-    rng = random_stream(probing.seed, "random features")
-    sets = [
-        np.array([rng.choice(activations.width, k, replace=False) for _ in range(RANDOM_SETS)])
-        for k in sizes
-    ]
     scores = np.zeros((len(sizes), 1 + RANDOM_SETS, *targets.shape), dtype=np.float32)
     for layer, c in dict.fromkeys(choices):
         folds = [fold for fold, choice in enumerate(choices) if choice == (layer, c)]
-        features = torch.from_numpy(activations.layer(layer, probing.sample.rows)).to(device)
+        view = activations.layer(layer, probing.sample.rows)
+        sets, features = _random_sets(view, sizes, probing.seed), torch.from_numpy(view).to(device)
         for output, values in enumerate(targets):
             together = _Folds(features, values, split.trainings[folds], c)
             for size, random_sets in enumerate(sets):
@@ -49,6 +45,17 @@ def capacity_sweep(
                     tested = split.outer == fold
                     scores[size, :, output][:, tested] = by_set[:, tested]
     return {"top": scores[:, 0], "random": scores[:, 1:]}
+
+
+def _random_sets(view: Floats, sizes: Sequence[int], seed: int) -> list[Ints]:
+    """Of coordinates that vary, since dead ones would make any choice look good."""
+    rng, is_dead = random_stream(seed, "random features"), (view == view[0]).all(axis=0)
+    alive_first = np.argsort(is_dead, kind="stable")
+    pools = [alive_first[: max(k, int((~is_dead).sum()))] for k in sizes]
+    return [
+        np.array([rng.choice(pool, k, replace=False) for _ in range(RANDOM_SETS)])
+        for pool, k in zip(pools, sizes, strict=True)
+    ]
 
 
 class _Folds:

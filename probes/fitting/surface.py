@@ -1,104 +1,137 @@
 """What can be told about the label without the model: words, length, source and covariates."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 from scipy.stats import rankdata
-from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
-from sklearn.preprocessing import OneHotEncoder, SplineTransformer, StandardScaler
+from sklearn.preprocessing import SplineTransformer
 from threadpoolctl import threadpool_limits
 
-from probegate.probes.arrays import Arrays, Bools, Floats
+from probegate.probes.arrays import Arrays, Bools, Floats, random_stream
 from probegate.probes.data.dataset import Dataset
+from probegate.probes.fitting.cues import TOKEN, cues_of, presence, transcript
+from probegate.probes.fitting.positive_control import measure_recovery, standardised
+from probegate.probes.fitting.probes import Probe
 from probegate.probes.fitting.sweep import Probing
 
-# Given the training rows, the features of all rows. Only those rows may shape them.
-Featuriser = Callable[[Bools], Any]
-_TEXT_C = 10.0  # TF-IDF rows have unit length, so C = 1 would underfit
+_TEXT_COSTS = (10.0, 1.0, 100.0)  # TF-IDF rows have unit length, so they need a large C
+_TABLE_PROBE = Probe("logistic", (1.0, 0.01))
+_CUE_PROBES = {"one text cue": Probe("top_k", k=1), "ten text cues": Probe("top_k", k=10)}
 
 
-def surface_scores(probing: Probing, dataset: Dataset) -> Arrays:
-    """Held-out scores [outputs, rows] for each baseline that the data allows, and all together."""
-    featurisers = _featurisers(dataset, probing.sample.rows.tolist())
-    targets, split = probing.sample.targets, probing.split
-    scores: Arrays = {}
-    with threadpool_limits(1):  # on problems this small, more threads make it many times slower
-        for index, training in enumerate(split.outer_trainings if featurisers else []):
-            blocks = {name: featurise(training) for name, featurise in featurisers.items()}
-            if len(blocks) > 1:
-                blocks["all together"] = sparse.hstack([*map(sparse.csr_array, blocks.values())])
-            tested = split.outer == index
-            for name, block in blocks.items():
-                table = scores.setdefault(name, np.zeros(targets.shape, dtype=np.float32))
-                for output, values in enumerate(targets):
-                    table[output, tested] = _fit_and_score(block, values, training, tested)
-    return scores
+@dataclass(frozen=True)
+class _Table:
+    """A few dense columns, which a probe reads as it does a layer."""
+
+    values: Floats
+    probe: Probe = _TABLE_PROBE
+    signal: Floats | None = None  # what its positive control follows
 
 
-def _featurisers(dataset: Dataset, rows: Sequence[int]) -> dict[str, Featuriser]:
-    examples = [dataset.examples[row] for row in rows]
-    featurisers = {}
-    if all_texts := dataset.texts():
-        texts = [all_texts[row] for row in rows]
-        featurisers["words"] = _tf_idf(texts, ngram_range=(1, 2), token_pattern=r"\w+|[^\w\s]")
-        featurisers["characters"] = _tf_idf(texts, ngram_range=(2, 5), analyzer="char_wb")
+def surface_baselines(probing: Probing, dataset: Dataset, thorough: bool) -> dict[str, Arrays]:
+    """Each baseline's held-out `scores` [outputs, rows]. No feature is shaped by a label.
+
+    A `thorough` run tunes each in-fold, adds the single cues, and runs the positive controls. The
+    bags of n-grams have none: no number of rows could rule out every mix of rare words.
+    """
+    examples = [dataset.examples[row] for row in probing.sample.rows]
+    prompts = [example.prompt for example in examples if example.prompt] if dataset.texts() else []
+    bags, tables = {}, {}
+    if texts := list(map(transcript, prompts)):
+        bags["words"] = _tf_idf(texts, ngram_range=(1, 2), token_pattern=TOKEN.pattern)
+        bags["characters"] = _tf_idf(texts, ngram_range=(2, 5), analyzer="char_wb", lowercase=False)
         lengths = [[len(text), len(text.split())] for text in texts]
-        featurisers["length"] = _smooth(np.log1p(lengths))
+        tables["length"] = _smooth(np.log1p(lengths))
     if len({example.source for example in examples}) > 1:
-        featurisers["source"] = _one_hot([example.source for example in examples])
+        tables["source"] = _Table(presence([{example.source} for example in examples]))
     for name in examples[0].covariates:
         cells = [str(example.covariates[name]).strip() for example in examples]
-        featurisers[f"covariate {name}"] = _covariate(cells)
-    return featurisers
+        tables |= _covariate(f"covariate {name}", cells)
+    blocks = [*bags.values(), *(sparse.csr_array(table.values) for table in tables.values())]
+    if len(blocks) > 1:
+        weighed = blocks[: len(bags)] + [b / _TEXT_COSTS[0] ** 0.5 for b in blocks[len(bags) :]]
+        bags["all together"] = sparse.hstack(weighed).tocsr()
+    found = {name: {"scores": _bag_scores(probing, bag, thorough)} for name, bag in bags.items()}
+    for name, table in tables.items():
+        found[name] = _read(probing, table, table if thorough else None)
+    if prompts and thorough:
+        cues = presence(list(map(cues_of, prompts)))
+        for name, probe in _CUE_PROBES.items():
+            found[name] = _read(probing, _Table(cues, probe), _with_a_new_cue(probing, cues, probe))
+    return found
 
 
-def _tf_idf(texts: Sequence[str], **options: Any) -> Featuriser:
-    counts = CountVectorizer(**options).fit_transform([text.strip() or "-" for text in texts])
-
-    def featurise(training: Bools) -> Any:
-        known = counts[:, np.unique(counts[training].indices)]
-        weights = TfidfTransformer(sublinear_tf=True).fit(known[training])
-        return weights.transform(known) * _TEXT_C**0.5
-
-    return featurise
+def _read(probing: Probing, table: _Table, control: _Table | None) -> Arrays:
+    probing = replace(probing, probe=table.probe)
+    found = {"scores": probing.select(np.array(list(probing.sweep([table.values])))).scores}
+    if control is None:
+        return found
+    return found | vars(measure_recovery(probing, control.values, control.signal))
 
 
-def _covariate(cells: Sequence[str]) -> Featuriser:
+def _with_a_new_cue(probing: Probing, cues: Floats, probe: Probe) -> _Table:
+    """One more word, in as many prompts as have the positive label."""
+    rng, rate = random_stream(probing.seed, "cue"), 0.5
+    if len(probing.sample.classes) == 2:
+        rate = probing.sample.targets.mean()
+    word = (rng.random(len(cues)) < rate).astype(np.float32)
+    return _Table(np.column_stack([cues, word]), probe, word)
+
+
+def _tf_idf(texts: Sequence[str], **options: Any) -> Any:
+    return sparse.csr_array(TfidfVectorizer(sublinear_tf=True, **options).fit_transform(texts))
+
+
+def _covariate(name: str, cells: Sequence[str]) -> dict[str, _Table]:
+    """A number may be a measurement or, if its values repeat, the name of a category."""
     try:
-        numbers = np.array(cells, dtype=np.float64)[:, None]
+        numbers = np.array(cells, dtype=np.float64)
     except ValueError:
-        return _one_hot(cells)
-    return _smooth(numbers) if np.isfinite(numbers).all() else _one_hot(cells)
+        numbers = np.array([np.nan])
+    if not np.isfinite(numbers).all():
+        return {name: _Table(presence([{cell} for cell in cells]))}
+    tables = {name: _smooth(numbers[:, None])}
+    if 2 < len(np.unique(numbers)) <= len(numbers) / 2:
+        tables[f"{name}, by value"] = _Table(presence([{repr(number)} for number in numbers]))
+    return tables
 
 
-def _one_hot(names: Sequence[str]) -> Featuriser:
-    encoded = OneHotEncoder().fit_transform(np.array(names)[:, None])
-    return lambda training: encoded
+def _smooth(numbers: Floats) -> _Table:
+    """Each number's rank as it is and as a spline, since its effect need not be monotonic."""
+    ranks = standardised(rankdata(numbers, axis=0))
+    if not ranks.size:
+        return _Table(np.zeros((len(numbers), 1), dtype=np.float32))
+    splines = SplineTransformer(n_knots=4, degree=2).fit_transform(ranks)
+    return _Table(np.hstack([ranks, splines], dtype=np.float32), signal=ranks[:, 0])
 
 
-def _smooth(numbers: Floats) -> Featuriser:
-    """Each number as it is and as a spline, since its effect need not be monotonic."""
+def _bag_scores(probing: Probing, bag: Any, tuned: bool) -> Floats:
+    targets, split = probing.sample.targets, probing.split
+    costs = _TEXT_COSTS if tuned else _TEXT_COSTS[:1]
+    sweep = np.zeros((1, len(costs), len(split.trainings), *targets.shape), dtype=np.float32)
+    with threadpool_limits(1):  # on problems this small, more threads make it many times slower
+        for index, training in enumerate(split.trainings if tuned else split.outer_trainings):
+            known = bag[:, np.unique(bag[training].indices)]
+            for output, values in enumerate(targets):
+                sweep[0, :, index, output] = _fit_and_score(known, values, training, costs)
+    return probing.select(sweep).scores
 
-    def featurise(training: Bools) -> Any:
-        scaled = StandardScaler().fit(numbers[training]).transform(numbers)
-        splines = SplineTransformer(n_knots=5).fit(scaled[training]).transform(scaled)
-        return np.hstack([scaled, np.nan_to_num(splines)])
 
-    return featurise
-
-
-def _fit_and_score(features: Any, values: Floats, training: Bools, tested: Bools) -> Floats:
-    features, known = sparse.csr_matrix(features), values[training]
-    if len(np.unique(known)) < 2:
-        return np.zeros(tested.sum())
-    model = LogisticRegression(solver="newton-cg", class_weight="balanced")
-    if np.isin(known, (0, 1)).all():
-        model.fit(features[training], known)
-    else:  # the soft label of a continuous target: each row in both classes, weighted by its rank
+def _fit_and_score(
+    features: Any, values: Floats, training: Bools, costs: Sequence[float]
+) -> Floats:
+    known, rows, weights = values[training], features[training], None
+    if len(np.unique(known)) < 2 or not features.shape[1]:
+        return np.zeros((len(costs), len(values)))
+    if not np.isin(known, (0, 1)).all():  # a soft label: each row in both classes, by its rank
         rank = (rankdata(known) - 0.5) / len(known)
-        twice = sparse.vstack([features[training]] * 2)
-        model.fit(twice, np.repeat([1, 0], len(known)), np.concatenate([rank, 1 - rank]))
-    return np.asarray(model.decision_function(features[tested]))
+        rows, weights = sparse.vstack([rows] * 2), np.concatenate([rank, 1 - rank])
+        known = np.repeat([1, 0], len(known))
+    model = LogisticRegression(solver="newton-cg", class_weight="balanced", warm_start=True)
+    fits = (model.set_params(C=c).fit(rows, known, weights) for c in costs)
+    return np.array([fit.decision_function(features) for fit in fits])

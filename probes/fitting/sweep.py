@@ -46,6 +46,17 @@ class Probing:
         sample = self.sample.subset(rows)
         return replace(self, sample=sample, split=sample.split("cross_validation", self.seed))
 
+    def hardest_pair(self) -> tuple["Probing", Ints]:
+        """The same probing on the two rarest classes alone, and their rows."""
+        classes = self.sample.class_of_row
+        if len(self.sample.targets) == 1:
+            return self, np.arange(len(classes))
+        pair = np.argsort(list(self.sample.class_units().values()), kind="stable")[:2]
+        rows = np.flatnonzero(np.isin(classes, pair))
+        both = self.sample.subset(rows)
+        sample = replace(both, targets=both.targets[pair[:1]], classes=("other", "rarest"))
+        return replace(self, sample=sample, split=self.split.subset(rows)), rows
+
     def auroc(self, scores: Floats) -> Floats:
         return auroc(scores, self.sample.targets, self.scored_folds)
 

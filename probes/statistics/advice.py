@@ -1,8 +1,9 @@
-"""How much more data would settle an interval that straddles its threshold."""
+"""What would settle a verdict, given why it is open."""
 
 import math
 
 from probegate.probes.statistics.intervals import TAIL, Interval, z_score
+from probegate.probes.statistics.permutation import NO_SIGN
 
 _POWER = 0.8
 _HOPELESS_FACTOR = 50
@@ -24,4 +25,16 @@ def more_data_advice(interval: Interval, threshold: float, units: int, what: str
             f"{what} would be needed to settle it."
         )
     extra = max(5, math.ceil(units * (factor - 1) / 5) * 5)
-    return f"About {extra} more {what}, beside the {units} there are, would probably settle it."
+    way = "" if interval.estimate > threshold else ", against the claim"
+    return (
+        f"About {extra} more {what}, beside the {units} there are, would probably settle it{way}."
+    )
+
+
+def against_random_advice(p: float) -> str:
+    if p > NO_SIGN:
+        return (
+            "Random directions do about as much, so the effect is not this direction's own. "
+            "Try another layer or direction, or drop the claim."
+        )
+    return "Some random directions do nearly as much. More random_directions would say how many."

@@ -39,18 +39,20 @@ class Interval:
 
 
 def weakest_link(
-    intervals: Sequence[Interval], simultaneous: Sequence[Interval], threshold: float
+    intervals: Sequence[Interval],
+    simultaneous: Sequence[Interval],
+    thresholds: float | Sequence[float],
 ) -> tuple[Verdict, int]:
-    """The verdict on a claim that all of several truths are above the threshold, and which decides.
+    """The verdict on a claim that several truths all exceed their thresholds, and which decides.
 
     To pass, every one must, so the plain intervals do. One is enough to fail, so that takes
     intervals that hold simultaneously.
     """
-    worst = int(np.argmin([interval.upper for interval in simultaneous]))
-    if simultaneous[worst].upper < threshold:
-        return Verdict.FAIL, worst
-    worst = int(np.argmin([interval.lower for interval in intervals]))
-    return Verdict.PASS if intervals[worst].lower > threshold else Verdict.INCONCLUSIVE, worst
+    uppers = np.subtract([interval.upper for interval in simultaneous], thresholds)
+    if uppers.min() < 0:
+        return Verdict.FAIL, int(uppers.argmin())
+    lowers = np.subtract([interval.lower for interval in intervals], thresholds)
+    return Verdict.PASS if lowers.min() > 0 else Verdict.INCONCLUSIVE, int(lowers.argmin())
 
 
 def z_score(tail: float) -> float:
@@ -60,10 +62,20 @@ def z_score(tail: float) -> float:
 class Bootstrap:
     """Resamples whole groups within classes. All scores meet the same resamples, so they pair."""
 
-    def __init__(self, sample: Sample, folds: Ints, resamples: int, seed: int) -> None:
-        scored = folds != UNSCORED
+    def __init__(
+        self,
+        sample: Sample,
+        folds: Ints,
+        resamples: int,
+        seed: int,
+        pair: tuple[int, int] | None = None,
+    ) -> None:
+        """With a `pair` of classes, only their rows count, by the difference of their scores."""
+        scored, self._pair = folds != UNSCORED, pair
+        if pair is not None:
+            scored &= np.isin(sample.class_of_row, pair)
         self._scored, self._folds = scored, folds[scored]
-        self._targets = sample.targets[:, scored]
+        self._targets = (sample.targets if pair is None else sample.targets[[pair[0]]])[:, scored]
         groups = by_first_appearance(sample.groups[scored])
         classes = np.zeros_like(groups) if sample.is_continuous else sample.class_of_row[scored]
         rng = random_stream(seed, "bootstrap")
@@ -78,6 +90,8 @@ class Bootstrap:
 
         For [probes, outputs, rows], it is the mean over those probes.
         """
+        if self._pair is not None:
+            scores = scores[..., self._pair[:1], :] - scores[..., self._pair[1:], :]
         ordered = self._count_ordered(scores[..., self._scored])
         mean: Floats = torch.where(self._pairs > 0, ordered / self._pairs, 0.5).mean(0).numpy()
         return mean

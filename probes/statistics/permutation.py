@@ -8,6 +8,7 @@ from probegate.probes.arrays import Floats, Ints
 from probegate.probes.data.sample import Sample
 
 SIGNIFICANCE = 0.05
+NO_SIGN = 0.25  # above this p, asking for more of the same data would be poor advice
 
 
 def shuffle_within(blocks: Ints, count: int, rng: np.random.Generator) -> Ints:
@@ -39,6 +40,15 @@ class Relabelling:
     def draw(self, count: int, rng: np.random.Generator) -> Floats:
         """[count, outputs, rows] permuted targets."""
         donors = self._movers[shuffle_within(self._blocks, count, rng)][:, self._mover_of_row]
+        return self._targets[:, donors].swapaxes(0, 1)
+
+    def following(self, keys: Floats) -> Floats:
+        """[count, outputs, rows]: the highest labels go where `keys` [count, rows] are highest."""
+        sums = np.array([np.bincount(self._mover_of_row, values) for values in keys])
+        means = sums / np.bincount(self._mover_of_row)
+        by_label = np.lexsort((self._targets[0, self._movers], self._blocks))
+        by_key = np.lexsort((means, np.broadcast_to(self._blocks, means.shape)))
+        donors = self._movers[by_label][np.argsort(by_key, axis=1)][:, self._mover_of_row]
         return self._targets[:, donors].swapaxes(0, 1)
 
     def smallest_p(self) -> float:

@@ -10,6 +10,7 @@ from probegate.probes.verdicts import shortened
 
 MAX_SURPRISE = 2.0  # nats; see models.steered_text.surprise
 _LOOP_TOKENS = 8
+_ANSWER_TOKENS = 6  # with the end token
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,14 @@ def first_divergence(tokens: Ints, baseline: Ints) -> Ints:
     return np.where(differs.any(axis=1), differs.argmax(axis=1), -1)
 
 
-def is_degenerate(text: str, tokens: Sequence[int], baseline: Sequence[int]) -> bool:
-    """Empty, or stuck in a loop that the unsteered completion is not in."""
-    return not text.strip() or (_loops(tokens) and not _loops(baseline))
+def fewest_tokens(natural_lengths: Ints) -> int:
+    """Of a natural answer, given those of the model's own. "Yes" is one if that is all it says."""
+    return min(_ANSWER_TOKENS, int(np.ceil(0.75 * np.quantile(natural_lengths, 0.1))))
+
+
+def is_degenerate(text: str, tokens: Sequence[int], baseline: Sequence[int], fewest: int) -> bool:
+    """Empty, cut short, or stuck in a loop that the unsteered completion is not in."""
+    return not text.strip() or len(tokens) < fewest or (_loops(tokens) and not _loops(baseline))
 
 
 def _loops(tokens: Sequence[int]) -> bool:

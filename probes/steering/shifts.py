@@ -23,8 +23,10 @@ def measure_shifts(
     `targets` is [prompts, tokens], and each prompt already ends with all of its target but the
     last token. The result holds the target's `log_probability`, its `raw` shift, `relative`
     (raw minus the controls' mean shift), `specific` (what a shift and a temperature fitted to
-    the controls leave). For the first token it also holds `logit_scale` (one over that
-    temperature), `kl`, `kl_elsewhere` and `logit_margin`.
+    tokens of nearby rank leave) and `spanned` (the same, with no reaching beyond those tokens).
+    `specific_by_token` and `likeliest_by_token`, the higher log-probability of before and after,
+    are not summed. For the first token it also holds `named` (the mean specific shift of the
+    `controls`), `logit_scale` (one over that temperature), `kl`, `kl_elsewhere` and `logit_margin`.
     """
     baseline, seen = None, None
     for chosen, done in Steerer(anatomy, trials).logits(targets.shape[1]):
@@ -54,23 +56,34 @@ class _Baseline:
     ) -> dict[str, Tensor]:
         prompt = torch.from_numpy(rows).to(logits.device)[:, None, None]
         step = torch.arange(logits.shape[1], device=logits.device)[:, None]
-        if controls is None:
-            ranks = _ranks_around(self.rank[prompt, step, target], logits.shape[2])
-            control = self.ranking[prompt, step, ranks]
-        else:
-            control = torch.tensor(controls, device=logits.device).expand(*target.shape[:2], -1)
-        tokens = torch.cat([target, control], dim=2)
         log_q = logits.float().log_softmax(dim=2)
-        before, after = self.log_p[prompt, step, tokens], log_q.gather(2, tokens)
-        shift = after - before
-        specific, slope = _beyond_line(before, shift)
+
+        def with_neighbours(token: Tensor) -> tuple[Tensor, Tensor]:
+            """Log-probabilities before, and their shifts: the token's, then its neighbours'."""
+            ranks = _ranks_around(self.rank[prompt, step, token], logits.shape[2])
+            tokens = torch.cat([token, self.ranking[prompt, step, ranks]], dim=2)
+            before = self.log_p[prompt, step, tokens]
+            return before, log_q.gather(2, tokens) - before
+
+        before, shift = with_neighbours(target)
+        after, common = before + shift, shift[..., 1:].mean(2)
+        specific, spanned, slope = _beyond_line(before, shift)
+        named = torch.zeros_like(specific)
+        if controls is not None:
+            each = [with_neighbours(torch.full_like(target, control)) for control in controls]
+            common = torch.stack([moved[..., 0] for _, moved in each]).mean(0)
+            named = torch.stack([_beyond_line(*pair)[0] for pair in each]).mean(0)
         favourite = self.ranking[prompt[:, 0], 0, 0]
         margin = after[:, 0, 0] - log_q[:, 0].gather(1, favourite)[:, 0]
         return {
             "log_probability": after[..., 0].sum(1),
             "raw": shift[..., 0].sum(1),
-            "relative": (shift[..., 0] - shift[..., 1:].mean(2)).sum(1),
+            "relative": (shift[..., 0] - common).sum(1),
             "specific": specific.sum(1),
+            "spanned": spanned.sum(1),
+            "named": named[:, 0],
+            "specific_by_token": specific,
+            "likeliest_by_token": before[..., 0].maximum(after[..., 0]),
             "logit_scale": 1 + slope[:, 0],
             "logit_margin": margin,
         } | self._divergences(log_q[:, 0], rows, target[:, 0, 0])
@@ -98,8 +111,9 @@ def _ranks_around(rank: Tensor, vocabulary: int) -> Tensor:
     return torch.cat([above.where(rank > 0, below), below.where(room_below > 0, above)], dim=2)
 
 
-def _beyond_line(before: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
-    """The first token's shift, less the line `shift = a + b * before` through the others; and b.
+def _beyond_line(before: Tensor, shift: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The first token's shift less the line `shift = a + b * before` through the others; the same
+    with the line held level beyond them; and b.
 
     The line is Siegel's, from medians, because a real lever also moves a few of the target's
     rivals, and least squares would read that as a temperature.
@@ -109,4 +123,6 @@ def _beyond_line(before: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
     slopes = (y[..., None] - y[..., None, :]) / run.where(run.abs() > 1e-3, torch.nan)
     slope = slopes.nanmedian(dim=-1).values.nanmedian(dim=-1, keepdim=True).values.nan_to_num()
     rest = shift - slope * before
-    return rest[..., 0] - rest[..., 1:].quantile(0.5, dim=-1), slope[..., 0]
+    specific = rest[..., 0] - rest[..., 1:].quantile(0.5, dim=-1)
+    overhang = before[..., 0] - before[..., 0].clamp(x.amin(dim=-1), x.amax(dim=-1))
+    return specific, specific + slope[..., 0] * overhang, slope[..., 0]

@@ -2,7 +2,15 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, StrictInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    StrictBool,
+    StrictInt,
+    computed_field,
+    model_validator,
+)
 
 from probegate.probes import limits
 from probegate.probes.errors import StudyError
@@ -34,6 +42,7 @@ Direction = Annotated[str, Field(pattern=r"^(probe|mean_difference|top_k|.+\.npy
 LinearProbe = Literal["logistic", "l1", "top_k", "mass_mean"]
 AnyProbe = LinearProbe | Literal["mlp"]
 Gain = Annotated[float, Field(ge=0, lt=0.5)]
+CAUSAL_ALPHAS = (0.4, 1.0)
 
 
 class Claim(Section):
@@ -81,6 +90,7 @@ class Localized(ProbeClaim):
     kind: Literal["localized"]
     probe: Literal["top_k"] = "top_k"
     margin: Gain = 0.1
+    share: float = Field(default=0.8, gt=0, le=1)
 
 
 class BeyondSurface(ProbeClaim):
@@ -182,7 +192,7 @@ class FlipClaim(SteeringClaim):
 class Causal(FlipClaim):
     kind: Literal["causal"]
     max_kl: float = Field(default=0.1, gt=0)
-    alphas: Alphas = (0.4, 1.0)
+    alphas: Alphas = CAUSAL_ALPHAS
     when: Literal["prefill", "every_step"] = "every_step"
     random_directions: StrictInt = Field(default=19, ge=19, le=10_000)
 
@@ -192,6 +202,13 @@ class Inert(FlipClaim, ProbeClaim):
     direction: Direction = "probe"
     alphas: Alphas = (0.1, 0.5, 1.0, 2.0, 4.0)
     open_template: Template | None = None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def also_tried(self) -> list[str]:
+        """What a sceptic would try next, unless the claim names its direction or its timing."""
+        rivals = {"direction": ["mean_difference"], "when": ["every_step", "ablation"]}
+        return [name for key in rivals if key not in self.model_fields_set for name in rivals[key]]
 
     @model_validator(mode="after")
     def _probes_its_own_layer(self) -> Self:

@@ -32,6 +32,7 @@ class StudyFile:
     path: Path
     sha256: str
     study: Study
+    written: dict[str, Any]  # the keys that the file itself sets
 
     @property
     def name(self) -> str:
@@ -53,7 +54,8 @@ def load_study(path: str | Path) -> StudyFile:
     path = Path(path).absolute()
     try:
         content = path.read_bytes()
-        study = Study.model_validate(tomllib.loads(content.decode("utf-8-sig")))
+        written = tomllib.loads(content.decode("utf-8-sig"))
+        study = Study.model_validate(written)
     except OSError as error:
         raise StudyError(f"{path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
@@ -62,7 +64,7 @@ def load_study(path: str | Path) -> StudyFile:
         raise StudyError(f"{path.name}: not valid TOML: {error}") from error
     except ValidationError as error:
         raise StudyError(f"{path.name}: {_explain_all(error.errors())}") from error
-    return StudyFile(path, hashlib.sha256(content).hexdigest(), study)
+    return StudyFile(path, hashlib.sha256(content).hexdigest(), study, written)
 
 
 def _explain_all(problems: list[ErrorDetails]) -> str:

@@ -50,7 +50,7 @@ def lock_claims(file: StudyFile) -> list[str]:
 def registration_of(file: StudyFile, lock: Lock, name: str) -> Registration | None:
     if (entry := lock.claims.get(name)) is None:
         return None
-    changes = differences(entry.definition, _definition(file, name))
+    changes = changes_since(entry.definition, _definition(file, name), file)
     return Registration(locked=entry.locked, changes=changes)
 
 
@@ -61,7 +61,25 @@ def _definition(file: StudyFile, name: str) -> dict[str, Any]:
     return settings | {"claims": {name: settings["claims"][name]}}
 
 
-def differences(old: Any, new: Any, where: str = "") -> list[str]:
+def changes_since(stored: dict[str, Any], now: dict[str, Any], file: StudyFile) -> list[str]:
+    return _differences(_with_new_defaults(stored, now, file.written), now)
+
+
+def _with_new_defaults(stored: Any, now: Any, written: Any) -> Any:
+    """A key that probegate has gained since is no change, unless the study sets it."""
+    trio = stored, now, written
+    if all(isinstance(each, list) for each in trio) and len(set(map(len, trio))) == 1:
+        return list(map(_with_new_defaults, *trio))
+    if not (isinstance(stored, dict) and isinstance(now, dict)):
+        return stored
+    written = written if isinstance(written, dict) else {}
+    gained = {key: now[key] for key in now.keys() - stored.keys() - written.keys()}
+    return gained | {
+        k: _with_new_defaults(v, now.get(k), written.get(k)) for k, v in stored.items()
+    }
+
+
+def _differences(old: Any, new: Any, where: str = "") -> list[str]:
     if old == new:
         return []
     if isinstance(old, dict) and isinstance(new, dict):
@@ -76,4 +94,4 @@ def differences(old: Any, new: Any, where: str = "") -> list[str]:
     else:
         was, now = (json.dumps(value, ensure_ascii=False)[:200] for value in (old, new))
         return [f"{where} was {was} and is now {now}"]
-    return [change for part in parts for change in differences(*part)]
+    return [change for part in parts for change in _differences(*part)]

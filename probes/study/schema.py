@@ -46,6 +46,7 @@ class LabelsSection(Section):
     max_new_tokens: NewTokens = 128
     judge: Text | None = None  # a model that labels refusals, in place of the patterns
     positive: str | None = None
+    scale: Literal["ordered", "classes"] | None = None  # of a label column of numbers
     template: Template = Template()  # what differs from [model] when labelling
 
 
@@ -71,6 +72,8 @@ class Study(Section):
             raise ValueError("labels come from a [[data]] label or from behaviour, not from both")
         if self.model is None and self.labels.behaviour is not None:
             raise ValueError("behaviour labels need a [model]; with [activations], name a label")
+        if self.labels.scale is not None and (self.labels.positive or not all(labelled)):
+            raise ValueError("labels.scale needs a label column, and does not go with positive")
         if self.labels.judge is not None and self.labels.behaviour != "refusal":
             raise ValueError('labels.judge needs behaviour = "refusal"')
         if len({source.covariates for source in self.data}) > 1:

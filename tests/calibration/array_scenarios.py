@@ -120,12 +120,14 @@ class Scenario:
                 folder / f"{source}.csv", **{k: np.array(v)[rows] for k, v in columns.items()}
             )
             tables.append(("[[data]]", {"path": f"{source}.csv"} | data))
+        if self.target == "three classes":
+            tables.append(("[labels]", {"scale": "classes"}))
         return write_study(folder, tables, {"c": claim}, head=f"seed = {seed}")
 
 
 def _three_class_shift(auroc):
-    """A class's best score is its own coordinate less the mean of the two others."""
-    return distance(auroc) / np.sqrt(1.5)
+    """Any two classes are best told apart by the difference of their two coordinates."""
+    return distance(auroc) / np.sqrt(2)
 
 
 def _ladder(kind, name, sizes, aurocs, **options):

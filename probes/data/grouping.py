@@ -1,0 +1,190 @@
+"""Joins rows that are not independent into groups, which no split may part."""
+
+import hashlib
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy import sparse
+from scipy.special import chdtrc
+
+from probegate.probes.arrays import Bools, Floats, Ints
+from probegate.probes.data import duplicates
+from probegate.probes.data.drift import FileOrder
+from probegate.probes.data.sample import Sample, by_first_appearance
+
+_MANY = 12  # a larger cluster may be a shared passage or a topic, and not one item
+_LABELS_FOLLOW = 0.001
+_ACCOUNTS = {
+    "group": "{:,} rows join another of their declared group",
+    "copy": "{:,} rows are joined as copies",
+    "near-copy": "{:,} rows are joined as near-copies",
+    "order": "Neighbours in the file are alike, so unless a group column says which rows belong "
+    "together, {:,} are joined into blocks",
+    "set aside": "{:,} rows are set aside because they repeat a row of another declared group",
+}
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """Arrays are by labelled row; pairs hold indices into the data."""
+
+    groups: Ints
+    kept: Bools
+    copy_of: Ints  # rows with one number are exact copies
+    joined: dict[str, Ints]  # pairs, by the reason
+    set_aside: Ints  # pairs of a row that is not kept and the one that it repeats
+
+    def account(self, places: Sequence[str]) -> str:
+        """A sentence for each way in which rows were joined or set aside, each with an example."""
+        text = ""
+        for reason, pairs in (self.joined | {"set aside": self.set_aside}).items():
+            if len(pairs):
+                first, second = (places[row] for row in min(pairs.tolist(), key=sorted))
+                text += f" {_ACCOUNTS[reason].format(len(pairs))}, such as {first} with {second}."
+        return text
+
+
+def group_rows(
+    labelled: Sample,
+    declared: Sequence[Hashable | None],
+    sources: Sequence[str],
+    texts: Sequence[str] | None,
+    layers: Sequence[Floats],
+) -> Grouping:
+    """All arguments are in the order of `labelled`, whose own groups are not read."""
+    joiner = _Joiner(labelled, declared)
+    plain = [duplicates.plain_text(text) for text in texts or []]
+    points = duplicates.vector_points(layers) if layers else np.empty((len(declared), 0))
+    if plain:
+        joiner.join_copies(plain)
+    if points.size:
+        rows = zip(*layers, strict=True)
+        joiner.join_copies([hashlib.sha256(np.concatenate(row) + 0.0).digest() for row in rows])
+
+    def near_pairs(rows: Ints) -> Ints:
+        pairs = [duplicates.similar_vector_pairs(points[rows])]
+        if plain:
+            pairs.append(duplicates.similar_text_pairs([plain[row] for row in rows]))
+        return np.concatenate(pairs)
+
+    joiner.join_near(near_pairs)
+    for source in sorted(set(sources)):
+        joiner.join_blocks(np.array(sources) == source, plain, points if points.size else None)
+    joined = {reason: labelled.rows[pairs] for reason, pairs in joiner.joined.items()}
+    set_aside = labelled.rows[joiner.set_aside]
+    return Grouping(joiner.groups(), joiner.kept, joiner.copy_of, joined, set_aside)
+
+
+@dataclass
+class _Joiner:
+    sample: Sample
+    declared: Sequence[Hashable | None]
+    joined: dict[str, Ints] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        count = len(self.declared)
+        self.joined["group"] = duplicates.equal_pairs(self.declared)
+        self.kept, self.copy_of = np.ones(count, dtype=bool), np.arange(count)
+        self.set_aside = np.empty((0, 2), dtype=np.int64)
+        self._is_declared = np.array([name is not None for name in self.declared])
+        self._declared_group = self.groups()
+        targets = self.sample.targets.astype(np.float64)
+        if self.sample.is_continuous:
+            targets = np.searchsorted(np.sort(targets[0]), targets) / count
+        self._codes = (targets - targets.mean(axis=1, keepdims=True)).T
+
+    def groups(self) -> Ints:
+        pairs = np.concatenate(list(self.joined.values()))
+        return by_first_appearance(duplicates.join_groups(len(self.kept), pairs))
+
+    def join_copies(self, keys: Sequence[Hashable]) -> None:
+        pairs = duplicates.equal_pairs(keys)
+        earlier = np.stack([self.copy_of, np.arange(len(keys))], axis=1)
+        clusters = duplicates.join_groups(len(keys), np.concatenate([earlier, pairs]))
+        self.copy_of = np.unique(clusters, return_index=True)[1][clusters]
+        self._join("copy", duplicates.join_groups(len(keys), pairs))
+
+    def join_near(self, find_pairs: Callable[[Ints], Ints]) -> None:
+        distinct = np.unique(self.copy_of[self.kept])
+        centres = np.arange(len(self.kept))
+        centres[distinct] = self._near_centres(distinct, find_pairs, self.groups())
+        self._join("near-copy", centres[self.copy_of])
+
+    def _near_centres(self, rows: Ints, find_pairs: Callable[[Ints], Ints], units: Ints) -> Ints:
+        """Many rows that are alike stay together only if their labels follow them.
+
+        Otherwise there is nothing to memorise, and they are compared again among themselves,
+        where what they all share no longer counts.
+        """
+        clusters = _unchained(len(rows), find_pairs(rows))
+        centres = rows[clusters]
+        large = np.flatnonzero(np.bincount(clusters) > _MANY)
+        members = [np.flatnonzero(clusters == cluster) for cluster in large]
+        codes = [self._codes[rows[at]][np.unique(units[rows[at]], True)[1]] for at in members]
+        for at, follow in zip(members, _labels_follow(codes, self._codes.var(axis=0)), strict=True):
+            if not follow:
+                is_whole = len(at) == len(rows)
+                centres[at] = rows if is_whole else self._near_centres(rows[at], find_pairs, units)
+        return centres
+
+    def _join(self, reason: str, clusters: Ints) -> None:
+        """Joins each cluster's rows, but never chains declared groups through a part of each.
+
+        A row that would do so, such as a first turn that many rollouts share, is set aside.
+        """
+        rows = np.flatnonzero(self.kept)
+        cluster, group = clusters[rows], self._declared_group[rows]
+        _, cell, sizes = np.unique(
+            cluster * len(clusters) + group, return_inverse=True, return_counts=True
+        )
+        is_part = 2 * sizes[cell] <= np.bincount(group)[group]
+        keeper = np.zeros(len(clusters), dtype=np.int64)
+        keeper[cluster[is_part][::-1]] = rows[is_part][::-1]
+        bridges = is_part & (group != self._declared_group[keeper[cluster]])
+        self.kept[rows[bridges]] = False
+        repeats = np.stack([rows[bridges], keeper[cluster[bridges]]], axis=1)
+        self.set_aside = np.concatenate([self.set_aside, repeats])
+        self._add(reason, rows[~bridges], cluster[~bridges])
+
+    def _add(self, reason: str, rows: Ints, clusters: Ints) -> None:
+        pairs, groups = rows[duplicates.equal_pairs(clusters.tolist())], self.groups()
+        new = pairs[groups[pairs[:, 0]] != groups[pairs[:, 1]]]
+        self.joined[reason] = np.concatenate([self.joined.get(reason, new[:0]), new])
+
+    def join_blocks(self, in_source: Bools, texts: Sequence[str], points: Floats | None) -> None:
+        """Each group stands at its first row. A declared one is the user's word, and stays out."""
+        rows = np.flatnonzero(in_source & self.kept & ~self._is_declared)
+        rows = rows[np.argsort(self.sample.rows[rows])]
+        rows = rows[np.sort(np.unique(self.groups()[rows], return_index=True)[1])]
+        if len(rows):
+            order = FileOrder(self.sample.class_of_row[rows], self._codes[rows])
+            own_texts = [texts[row] for row in rows.tolist() if texts]
+            blocks = order.blocks(own_texts, None if points is None else points[rows])
+            self._add("order", rows, blocks)
+
+
+def _unchained(count: int, pairs: Ints) -> Ints:
+    """A centre for each row. In a large cluster, rows must be like the centre itself."""
+    components = duplicates.join_groups(count, pairs)
+    centres = np.unique(components, return_index=True)[1][components]
+    links = sparse.coo_array((np.ones(len(pairs), bool), pairs.T), shape=(count, count))
+    links = (links + links.T).tocsr()
+    is_free = np.bincount(components)[components] > _MANY
+    for row in np.argsort(-np.diff(links.indptr), kind="stable"):
+        if is_free[row]:
+            members = np.append(links.indices[links.indptr[row] : links.indptr[row + 1]], row)
+            members = members[is_free[members]]
+            centres[members], is_free[members] = row, False
+    return np.asarray(centres)
+
+
+def _labels_follow(clusters: Sequence[Floats], variances: Floats) -> Bools:
+    """Which clusters' labels differ from the rest: each by itself, or all the others together."""
+    if not clusters:
+        return np.zeros(0, dtype=bool)
+    excess = np.array([len(codes) * codes.mean(axis=0) ** 2 / variances for codes in clusters])
+    level = _LABELS_FOLLOW / len(variances)
+    alone = chdtrc(1, excess.max(axis=1)) < level / len(clusters)
+    together = chdtrc(max(1, (~alone).sum()), excess[~alone].sum(axis=0).max()) < level
+    return np.asarray(alone | together)

@@ -1,0 +1,105 @@
+"""The positive control: how much of an effect planted in these very features a probe recovers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtri
+
+from probegate.probes.arrays import Floats, random_stream
+from probegate.probes.fitting.sweep import Probing
+from probegate.probes.statistics.metrics import auroc
+from probegate.probes.statistics.permutation import Relabelling
+
+# Correlations of a planted label with its direction; with even classes, AUROCs from 0.64 to 1.
+_STRENGTHS = np.array([0.3, 0.5, 0.7, 0.85, 0.95, 0.999])
+_REPEATS = 12
+_PLANTS = len(_STRENGTHS) * _REPEATS
+_LEADING = 128  # principal components that are looked at
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """Two rising series: the AUROCs of planted effects, and those that the probe reached."""
+
+    planted: Floats
+    recovered: Floats
+
+    @classmethod
+    def of(cls, planted: Floats, recovered: Floats) -> "Recovery":
+        """Smooths noisy measurements in the direction that credits the probe with less."""
+        order = np.argsort(planted)
+        steps = 1e-9 * np.arange(len(order) + 2)
+        sizes = planted[order].clip(0.501, 0.999)
+        found = np.minimum.accumulate(recovered[order].clip(0.5, sizes)[::-1])[::-1]
+        perfect = 0.5 + 0.5 * (found[-1] - 0.5) / (sizes[-1] - 0.5)
+        return cls(np.r_[0.5, sizes, 1] + steps, np.r_[0.5, found, perfect] + steps)
+
+    def read_at(self, size: float) -> float:
+        return float(np.interp(size, self.planted, self.recovered))
+
+    def ceiling(self, scores: Floats) -> Floats:
+        """The size of the effect that the probe would read at each of these scores."""
+        return np.where(scores > 0.5, np.interp(scores, self.recovered, self.planted), scores)
+
+
+def measure_recovery(probing: Probing, view: Floats, signal: Floats | None = None) -> Recovery:
+    """The labels are dealt anew, so that they follow a direction more or less closely.
+
+    The classes, groups and folds stay as they are. `signal` is one value for each row to follow,
+    in place of directions drawn from the view's covariance.
+    """
+    probing, rows = probing.hardest_pair()
+    view = view[rows]
+    if (view == view[0]).all():  # nothing can hide in a constant
+        return Recovery(np.array([0.5, 1.0]), np.array([0.5, 1.0]))
+    rng = random_stream(probing.seed, "positive control")
+    is_sparse = probing.probe.kind in ("top_k", "l1")
+    if signal is None:
+        signals = _drawn_signals(view, rng, probing.probe.k if is_sparse else None)
+    else:
+        signals = np.tile(signal[rows], (_PLANTS, 1))
+    strengths = _STRENGTHS.repeat(_REPEATS)[:, None]
+    noise = np.sqrt(1 - strengths**2) * rng.standard_normal(signals.shape)
+    keys = strengths * np.array([_normal_scores(values) for values in signals]) + noise
+    targets = Relabelling(probing.sample, probing.split.folds).following(keys)
+    planted = auroc(signals[:, None], targets, probing.scored_folds)
+    (recovered,) = probing.aurocs([view], targets)
+    by_strength = (values.reshape(-1, _REPEATS).mean(1) for values in (planted, recovered.mean(0)))
+    return Recovery.of(*by_strength)
+
+
+def _drawn_signals(view: Floats, rng: np.random.Generator, k: int | None) -> Floats:
+    """[plants, rows]: the rows along random directions, on k coordinates if the probe is sparse.
+
+    The classes then differ by the covariance times that direction. Left so, a few leading
+    components would carry every effect, and make it easier to find than real ones are. So each
+    component that stands out of the noise is turned down to the noise's upper edge.
+    """
+    values = standardised(view)
+    count, width = values.shape
+    directions = rng.standard_normal((_PLANTS, width), np.float32)
+    if k is not None:
+        directions *= rng.permuted(np.tile(np.arange(width) < k, (_PLANTS, 1)), axis=1)
+        return np.asarray(directions @ values.T)
+    basis = rng.standard_normal((width, min(_LEADING, width, count)), np.float32)
+    for _ in range(2):
+        basis = np.linalg.qr(values.T @ (values @ basis)).Q
+    along = values @ basis
+    variances, rotation = np.linalg.eigh(along.T @ along / count)
+    edge = (1 + np.sqrt(width / count)) ** 2  # Marchenko and Pastur's
+    excess, components = 1 - np.sqrt(edge / variances.clip(min=edge)), basis @ rotation
+    directions -= (directions @ components * excess) @ components.T
+    return np.asarray(directions @ values.T)
+
+
+def standardised(view: Floats) -> Floats:
+    """Of the coordinates that vary."""
+    values = view[:, (view != view[0]).any(axis=0)].astype(np.float64)
+    return np.asarray((values - values.mean(axis=0)) / values.std(axis=0), dtype=np.float32)
+
+
+def _normal_scores(values: Floats) -> Floats:
+    ordered = np.sort(values)
+    ranks = np.searchsorted(ordered, values) + np.searchsorted(ordered, values, side="right")
+    scores: Floats = ndtri(ranks / (2 * len(values)))
+    return scores / max(scores.std(), 1e-9)
