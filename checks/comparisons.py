@@ -23,6 +23,7 @@ _BELOW_CHANCE = (
     "each other. Name the column that ties such rows together, with group."
 )
 _CLEARLY = 0.0005
+_CONTROL_TAIL = 0.05  # one-sided, since the plain comparison has to hold as well
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,6 @@ def _control_of_rivals(probe: Reader, matches: Sequence[tuple[Contrast, Rival]])
     for contrast, rival in matches:
         needed = 0.5 + (contrast.draws(probe)[0] - 0.5 - rival.margin) / rival.share
         for view in (view for view in rival.reader.views if view.recovery):
-            lower = rival.lead_of(probe, contrast, theirs=contrast.ceiling(view)).lower
+            lower = rival.lead_of(probe, contrast, _CONTROL_TAIL, contrast.ceiling(view)).lower
             slacks[Control(view, needed, lower > rival.margin)] = lower - rival.margin
     return min(slacks, key=slacks.__getitem__)

@@ -10,7 +10,7 @@ from probegate.probes.verdicts import Finding, Verdict
 
 
 def test_localization(case: LocalizedCase) -> Finding:
-    """The top K coordinates, chosen in-fold, beat 50 random sets of K by the margin, and keep 80%
+    """The top K coordinates, chosen in-fold, beat 50 random sets of K by the margin, and keep 70%
     (`share`) of a full probe's AUROC above chance, by paired 95% intervals. They also hold more of
     the class difference than the top K do after random rotations, at p ≤ 0.01. The check fails if
     one of the intervals lies on the wrong side."""

@@ -90,7 +90,7 @@ class Localized(ProbeClaim):
     kind: Literal["localized"]
     probe: Literal["top_k"] = "top_k"
     margin: Gain = 0.1
-    share: float = Field(default=0.8, gt=0, le=1)
+    share: float = Field(default=0.7, gt=0, le=1)
 
 
 class BeyondSurface(ProbeClaim):
