@@ -243,9 +243,9 @@ def test_near_copies_among_activations_are_grouped_and_classes_are_not():
     layers, _ = planted_arrays(80, 32, shifts=(6,))
     assert len(duplicates.similar_vector_pairs(duplicates.vector_points(layers))) == 0
     copies = layers[0].repeat(3, axis=0) + np.random.default_rng(0).normal(0, 0.3, (240, 32))
-    assert groups_of(duplicates.similar_vector_pairs(duplicates.vector_points([copies])), 240) == list(
-        np.arange(80).repeat(3)
-    )
+    assert groups_of(
+        duplicates.similar_vector_pairs(duplicates.vector_points([copies])), 240
+    ) == list(np.arange(80).repeat(3))
 
 
 @given(st.lists(st.integers(1, 6), min_size=12, max_size=40), st.integers(0, 99))

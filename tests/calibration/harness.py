@@ -9,7 +9,7 @@ from probegate.probes.study.loading import load_study
 from probegate.runner import StudyRunner
 
 
-def run_once(scenario, seed, only_deciding=False):
+def run_once(scenario, seed, only_deciding=False, with_source_rule=False):
     """The deciding check's result, and whether the claim and the write-up's rule pass."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -22,7 +22,7 @@ def run_once(scenario, seed, only_deciding=False):
         passes = deciding.verdict == "pass" and all(
             runner.result("c", check).verdict == "pass" for check in runner.checks["c"]
         )
-        return deciding, passes, _source_rule(runner, deciding.evidence)
+        return deciding, passes, with_source_rule and _source_rule(runner, deciding.evidence)
 
 
 def _source_rule(runner, evidence):
@@ -44,10 +44,10 @@ def _source_rule(runner, evidence):
     )
 
 
-def rates(scenario, runs):
+def rates(scenario, runs, with_source_rule=False):
     counts = Counter()
     for seed in range(runs):
-        deciding, passes, by_source = run_once(scenario, seed)
+        deciding, passes, by_source = run_once(scenario, seed, with_source_rule=with_source_rule)
         counts.update(
             {"pass": passes, "fail": deciding.verdict == "fail", "source": bool(by_source)}
         )

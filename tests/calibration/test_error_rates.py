@@ -8,23 +8,32 @@ import pytest
 from tests.calibration.array_scenarios import SCENARIOS, Scenario
 from tests.calibration.harness import rates, run_once
 from tests.calibration.model_scenarios import MODEL_SCENARIOS
+from tests.calibration.sceptic_scenarios import SCEPTIC_SCENARIOS
 
 MOST_FALSE_PASSES = {"none": 0.01, "boundary": 0.05}
-MOST_FALSE_FAILS = 0.05
-FULL = [(s, 1000) for s in SCENARIOS] + [(s, 100) for s in MODEL_SCENARIOS]
+MOST_WRONG_REFUTATIONS = 0.05
+
+
+def cases(runs_on_arrays, runs_on_models, runs_of_sceptic):
+    plan = [(s, runs_on_arrays) for s in SCENARIOS] + [(s, runs_on_models) for s in MODEL_SCENARIOS]
+    plan += [(s, runs_of_sceptic) for s in SCEPTIC_SCENARIOS]
+    real = [pytest.mark.download, pytest.mark.xdist_group("real activations")]
+    return [
+        pytest.param(s, runs, id=s.id, marks=real if getattr(s, "needs_model", False) else [])
+        for s, runs in plan
+    ]
 
 
 @pytest.mark.calibration
-@pytest.mark.parametrize(("scenario", "runs"), FULL, ids=[s.id for s, _ in FULL])
+@pytest.mark.parametrize(("scenario", "runs"), cases(1000, 100, 100))
 def test_error_rates(scenario, runs, record_property):
-    found = rates(scenario, runs)
+    has_source_rule = scenario not in SCEPTIC_SCENARIOS
+    found = rates(scenario, runs, has_source_rule)
     cells = [f"`{scenario.kind}`", scenario.truth, scenario.name, f"{scenario.n:,}", f"{runs:,}"]
-    record_property("table_row", " | ".join(cells + [f"{rate:.1%}" for rate in found.values()]))
-    if scenario.truth == "clear":
-        assert found["pass"] >= scenario.least_power
-        assert found["fail"] <= MOST_FALSE_FAILS
-    else:
-        assert found["pass"] <= MOST_FALSE_PASSES[scenario.truth]
+    cells += [f"{found['pass']:.1%}", f"{found['fail']:.1%}"]
+    record_property("table_row", " | ".join([*cells, f"{found['source']:.1%}" * has_source_rule]))
+    assert scenario.least_power <= found["pass"] <= MOST_FALSE_PASSES.get(scenario.truth, 1)
+    assert scenario.truth == "none" or found["fail"] <= MOST_WRONG_REFUTATIONS
 
 
 @pytest.mark.calibration
@@ -46,13 +55,13 @@ def test_following_the_advice_usually_settles_the_claim(auroc, n, record_propert
     assert share >= 0.6
 
 
-@pytest.mark.parametrize("scenario", [s for s, _ in FULL], ids=[s.id for s, _ in FULL])
-def test_a_quick_slice(scenario):
+@pytest.mark.parametrize(("scenario", "runs"), cases(8, 1, 2))
+def test_a_quick_slice(scenario, runs):
     """Too few runs to measure a rate, but enough to notice a rule that has broken outright."""
-    is_array = scenario in SCENARIOS
-    found = rates(scenario, 8 if is_array else 1)
+    found = rates(scenario, runs)
+    by_chance = 1 / 8 if scenario.truth == "boundary" else 0
+    assert scenario.truth == "none" or found["fail"] <= by_chance
     if scenario.truth == "clear":
-        assert found["fail"] == 0
         assert found["pass"] > 0
-    else:
-        assert found["pass"] <= (1 / 8 if scenario.truth == "boundary" else 0)
+    elif scenario.truth != "hidden":
+        assert found["pass"] <= by_chance
