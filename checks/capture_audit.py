@@ -14,7 +14,8 @@ _RANDOM_ROWS = 4
 
 def test_capture_audit(case: Case[Claim]) -> Finding:
     """Activations are finite. With a model, they agree at every layer with a plain forward pass
-    of one prompt at a time, on sampled rows, within four times the dtype's measured noise."""
+    of one prompt at a time, on sampled rows, within four times the dtype's measured noise. So
+    does each token of those rows' completions, where they give the labels."""
     experiment, activations = case.experiment, case.activations
     constant = [layer for layer in case.layers if _is_constant(activations.layer(layer))]
     evidence: dict[str, Any] = {"constant_layers": constant, "width": activations.width}
@@ -43,10 +44,15 @@ def test_capture_audit(case: Case[Claim]) -> Finding:
         "tolerance": tolerance,
     }
     comparison = f"{error[worst]:.1e} at layer {worst}, where {tolerance[worst]:.1e} is allowed"
+    advice = 'Trust no figure from this run. Try dtype = "float32"; if it stays, report it.'
     if not (error <= tolerance).all():
-        advice = 'Trust no figure from this run. Try dtype = "float32"; if it stays, report it.'
         reason = f"The capture differs from a plain forward pass by {comparison}."
         return Finding("invalid", reason, evidence, advice)
+    if experiment.study.labels_by_behaviour:
+        decoding = experiment.audit_labels(rows)
+        evidence |= {"decoding_error": decoding.error, "decoding_tolerance": decoding.allowed}
+        if not decoding.agrees:
+            return Finding("invalid", decoding.decoding_fault, evidence, advice)
     token = next(iter(tokens))
     return Finding("pass", f"Read at {token!r}; off a plain pass by {comparison}.", evidence)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from probegate.checks import own_checks
 from probegate.checks.behaviour_flips import test_behaviour_flips
 from probegate.checks.bootstrap import test_bootstrap
 from probegate.checks.capture_audit import test_capture_audit
@@ -14,6 +15,7 @@ from probegate.checks.given_probe import test_given_probe
 from probegate.checks.held_out_sources import test_held_out_sources
 from probegate.checks.layer_sweep import test_layer_sweep
 from probegate.checks.localization import test_localization
+from probegate.checks.own_checks import Check, OwnCheck, own_checks_in
 from probegate.checks.permutation import test_permutation
 from probegate.checks.random_features import test_random_features
 from probegate.checks.random_vectors import test_random_vectors
@@ -30,12 +32,11 @@ from probegate.fixtures.rigidity_sweep import InertCase
 from probegate.fixtures.rival_cases import DecodableCase, LearnedCase, LocalizedCase
 from probegate.fixtures.source_case import GeneralizesCase
 from probegate.fixtures.token_sweep import SteersCase
-from probegate.probes.errors import nearest
+from probegate.probes.errors import StudyError, nearest
 from probegate.probes.study.claims import Claim, Decodable
+from probegate.probes.study.loading import StudyFile
 from probegate.probes.study.schema import Study
-from probegate.probes.verdicts import Finding
 
-Check = Callable[[Any], Finding]
 CheckT = TypeVar("CheckT", bound=Check)
 
 _DECODABLE: list[Check] = [
@@ -77,7 +78,6 @@ KINDS = {
     "causal": Kind(CausalCase, [*_STEERING, test_behaviour_flips]),
     "inert": Kind(InertCase, [*_DECODABLE, test_steering_audit, test_structural_rigidity]),
 }
-_registered: dict[str, dict[str, Check]] = {kind: {} for kind in KINDS}
 
 
 def name_of(function: Check) -> str:
@@ -97,29 +97,33 @@ def built_in_checks(study: Study, claim: Claim) -> list[Check]:
     return checks
 
 
-def checks_for(study: Study, claim: Claim) -> dict[str, Check]:
-    built_in = {name_of(function): function for function in built_in_checks(study, claim)}
-    return built_in | _registered[claim.kind]
+def checks_for(file: StudyFile, claim: Claim) -> dict[str, Check]:
+    checks = {name_of(function): function for function in built_in_checks(file.study, claim)}
+    for own in (own for own in own_checks_in(file.folder) if claim.kind in own.kinds):
+        if checks.setdefault(name_of(own.function), own.function) is not own.function:
+            raise StudyError(
+                f"{file.path.name}: two checks that apply to it are named "
+                f"{name_of(own.function)!r}; rename the one in {own.files[1].name}"
+            )
+    return checks
 
 
 def check(*kinds: str) -> Callable[[CheckT], CheckT]:
-    """Adds the decorated function to the checks that every claim of these kinds must pass."""
+    """Adds the decorated function to the checks that every claim of these kinds must pass.
+
+    From a conftest.py, it applies to the studies in and below that folder.
+    """
     if not kinds or not all(isinstance(kind, str) for kind in kinds):
         raise TypeError('name the kinds of claim to check, as in @probegate.check("decodable")')
     for kind in set(kinds) - set(KINDS):
         raise ValueError(f"unknown kind of claim {kind!r}. {nearest(kind, KINDS)}")
 
     def register(function: CheckT) -> CheckT:
-        name = name_of(function)
-        for kind in kinds:
-            earlier = _registered[kind].get(name, function)
-            is_reload = inspect.getsourcefile(earlier) == inspect.getsourcefile(function)
-            if (
-                name in ["refuted", "given_probe", *map(name_of, KINDS[kind].checks)]
-                or not is_reload
-            ):
-                raise ValueError(f"there is already a check named {name!r}")
-            _registered[kind][name] = function
+        name, own = name_of(function), OwnCheck.of_caller(function, kinds)
+        built_in = [name_of(each) for kind in kinds for each in KINDS[kind].checks]
+        if name in ["refuted", "given_probe", *built_in]:
+            raise ValueError(f"there is already a check named {name!r}")
+        own_checks.registered[own.files[0], name, kinds] = own  # a reload replaces it
         return function
 
     return register

@@ -7,8 +7,8 @@ from probegate.probes.verdicts import Finding
 def test_steering_audit(case: SteeringCase[SteeringClaim]) -> Finding:
     """α = 0 reproduces a plain forward pass within the dtype's measured noise. In every trial the
     hook fires the expected number of times, and three quarters of its change survives rounding.
-    A large change reaches the logits. No group both fits the direction and tests it. At most
-    a quarter of the rows lack a label."""
+    A large change reaches the logits, and sampled completions are those of plain hooked passes. No
+    group both fits the direction and tests it. At most a quarter of the rows lack a label."""
     faults, evidence = case.audit
     if faults:
         advice = "Nothing can be concluded from these trials, least of all a lack of effect."

@@ -2,20 +2,25 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from probegate.probes.study.loading import study_name
+from probegate.probes.study.privacy import usual_folders, without_paths
 from probegate.probes.verdicts import (
     CheckResult,
     ClaimPlan,
     ClaimResult,
     Report,
+    Verdict,
     build_report,
     judge_claim,
 )
 from probegate.reports.files import write_reports
+
+WHOLE_STUDY = "all"
 
 
 @dataclass
@@ -29,17 +34,27 @@ class _Study:
 class Assembly:
     """Every claim of a study appears in the report, whether or not it ran."""
 
-    def __init__(self, folder: Path, plans: dict[str, list[dict[str, Any]]]) -> None:
-        """`plans` is keyed by study file. Paths in the report are relative to `folder`."""
-        self._folder = folder
-        names = Counter(study[0]["study"] for study in plans.values())
-        root = Path(os.path.commonpath([Path(file).parent for file in plans]))
-        self._studies: dict[str, _Study] = {}
-        for file, study in sorted(plans.items()):
-            name = study[0]["study"]
-            if names[name] > 1:
-                name = (Path(file).parent.relative_to(root) / name).as_posix()
-            self._studies[file] = _Study([ClaimPlan(**plan | {"study": name}) for plan in study])
+    def __init__(
+        self,
+        folder: Path,
+        plans: dict[str, list[dict[str, Any]]],
+        unusable: Mapping[str, str] | None = None,
+        deselected: Iterable[str] = (),
+    ) -> None:
+        """All are by study file; `unusable` says why each could not run.
+
+        Paths in the report are relative to `folder`.
+        """
+        self._folder, unusable = folder, unusable or {}
+        names = _names([*plans, *unusable])
+        left_out = set(deselected) - set(names)
+        self._deselected = sorted(map(_names([*names, *left_out]).__getitem__, left_out))
+        self._studies = {
+            file: _Study([ClaimPlan(**plan | {"study": names[file]}) for plan in study])
+            for file, study in sorted(plans.items())
+        }
+        for file, reason in sorted(unusable.items()):
+            self._studies[file] = _unusable(names[file], reason, Path(file).parent)
 
     def add(self, outcomes: Iterable[dict[str, Any]]) -> None:
         for outcome in outcomes:
@@ -59,7 +74,8 @@ class Assembly:
     def report(self) -> Report:
         studies = self._studies.items()
         claims = [self.claim(file, plan.id) for file, study in studies for plan in study.plans]
-        return build_report(claims, [self._provenance(file) for file, s in studies if s.provenance])
+        provenance = [self._provenance(file) for file, study in studies if study.provenance]
+        return build_report(claims, provenance, self._deselected)
 
     def write(self, report: Report) -> None:
         probes = {
@@ -72,11 +88,41 @@ class Assembly:
     def _provenance(self, file: str) -> dict[str, Any]:
         study = self._studies[file]
         seconds: Counter[str] = Counter()
-        for record in study.provenance.values():
+        for record in (records := list(study.provenance.values())):
             seconds.update(record["seconds"])
         folder = os.path.relpath(Path(file).parent.resolve(), self._folder.resolve())
-        return next(iter(study.provenance.values())) | {
+        return records[0] | {
             "study": study.plans[0].study,
             "study_file": Path(folder, Path(file).name).as_posix(),
+            "device_map": next(filter(None, (r["device_map"] for r in records)), None),
             "seconds": {stage: round(total, 3) for stage, total in seconds.items()},
         }
+
+
+def _names(files: Sequence[str]) -> dict[str, str]:
+    """A study is known by its file's name, and by its folder too where two share one."""
+    stems = {file: study_name(Path(file)) for file in files}
+    counts = Counter(stems.values())
+    root = Path(os.path.commonpath([Path(file).parent for file in files]))
+    return {
+        file: stem if counts[stem] == 1 else (Path(file).parent.relative_to(root) / stem).as_posix()
+        for file, stem in stems.items()
+    }
+
+
+def _unusable(name: str, reason: str, folder: Path) -> _Study:
+    """Its claims are unknown, so one that cannot be green stands for them."""
+    plan = ClaimPlan(
+        study=name,
+        id=WHOLE_STUDY,
+        kind="study",
+        statement="",
+        tested="Nothing, because the study did not run.",
+        expect="pass",
+        settings={},
+        required_checks=["study_file"],
+        deciding_check="study_file",
+    )
+    reason = without_paths(reason, [], [folder, *usual_folders()])
+    result = CheckResult(name="study_file", verdict=Verdict.INVALID, reason=reason)
+    return _Study([plan], {(plan.id, result.name): result})

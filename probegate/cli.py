@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from probegate.probes.errors import ProbegateError
-from probegate.reports.wording import headline, printable, registration
+from probegate.reports.wording import deselected, headline, printable, registration
 
 Command = Callable[[argparse.Namespace], int]
 _PYTEST_OPTIONS: dict[str, tuple[str, type]] = {
@@ -76,10 +76,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _init(options: argparse.Namespace) -> int:
-    from probegate.scaffold import write_starter
+    from probegate.scaffold import WORKFLOW, uploads_models, write_starter
 
     for name, is_new in write_starter(Path.cwd()).items():
         print(f"wrote {name}" if is_new else f"kept {name}, which already exists")
+    if uploads_models(Path.cwd()):
+        print(f"WARNING: {WORKFLOW} uploads the runner's models. See the changelog for 0.3.0.")
     print("Next: pytest -m refusal_probes, then open probe-report/report.html")
     return 0
 
@@ -112,7 +114,10 @@ def _verify(options: argparse.Namespace) -> int:
     if problems := problems_with(report, options.folder, options.probe_model):
         print("NOT VERIFIED", *(printable(f"- {problem}") for problem in problems), sep="\n")
         return 1
-    print(f"Verified. {headline(report)}; the studies, data and models are unchanged.")
+    unchanged = "the studies, data, models and checks are unchanged"
+    print(printable(f"Verified. {headline(report)}; {unchanged}."))
+    if report.deselected:
+        print(printable(f"- {deselected(report)}"))
     for claim in report.claims:
         if claim.registration:
             print(printable(f"- {claim.study}/{claim.id}: {registration(claim)}"))

@@ -35,15 +35,16 @@ def _runner_for(config: pytest.Config, path: Path) -> StudyRunner:
             threadpool_limits(share, user_api="blas")
     if path not in runners:
         cache, device = config.getoption("probe_cache"), config.getoption("probe_device")
-        if worker:
+        file = load_study(path)
+        if worker and not (file.study.model and file.study.model.max_memory):
             device = device_of_worker(device, int(worker["workerid"].removeprefix("gw")))
         options = Options(
             cache=config.invocation_params.dir / Path(cache).expanduser() if cache else None,
             model=config.getoption("probe_model"),
             device=device,
         )
-        runners[path] = StudyRunner(load_study(path), options)
-        config.add_cleanup(runners[path].experiment.cache.close)
+        runners[path] = StudyRunner(file, options)
+        config.add_cleanup(runners[path].experiment.close)
     return runners[path]
 
 
@@ -59,15 +60,15 @@ def experiment_for(config: pytest.Config, path: Path) -> Experiment:
 
 class StudyCollector(pytest.File):
     runner: StudyRunner
+    declaration: list[dict[str, Any]]
     obstacle_was_shown = False
 
     def collect(self) -> Iterator[pytest.Item]:
-        gate = Gate.of(self.config)
         try:
             self.runner = _runner_for(self.config, self.path)
         except StudyError as error:
-            gate.remove_old_report()
             raise self.CollectError(str(error)) from None
+        self.declaration = self.runner.declaration()
         for mark in self.runner.file.study.marks:
             self.config.addinivalue_line("markers", f"{mark}: a mark of a probegate study")
             self.add_marker(mark)
@@ -95,7 +96,8 @@ class StudyItem(pytest.Item):
     def probegate_plan(self) -> dict[str, Any]:
         """What the gate must know before the run, in a form that can cross between processes."""
         file = str(self.runner.file.path)
-        return {"study_file": file, "claim": self.claim, "plans": self.runner.declaration()}
+        marks, plans = self.runner.file.study.marks, self.study.declaration
+        return {"study_file": file, "claim": self.claim, "plans": plans, "marks": marks}
 
     def stop_at_obstacle(self, reason: str) -> None:
         """A study that cannot run says why once, and not again for each of its checks."""

@@ -6,15 +6,16 @@ from pathlib import Path
 from probegate.fixtures.cache import Cache
 from probegate.fixtures.stopwatch import Stopwatch
 from probegate.fixtures.subject import Subject
-from probegate.plugin import STUDY_SUFFIX
+from probegate.gate import STUDY_SUFFIX
 from probegate.probes.errors import StudyError
-from probegate.probes.hardware import choose_device
+from probegate.probes.hardware import choose_device, exact_arithmetic
 from probegate.probes.models.conformance import compare_with_plain_passes
 from probegate.probes.study.loading import load_study
 from probegate.probes.study.schema import ModelSection
 from probegate.reports.wording import printable
 
 
+@exact_arithmetic()
 def check_model(name: str, dtype: str | None, device: str | None, cache: Path | None) -> bool:
     """`name` is a hub name, a folder, or a study whose [model] table is to be used."""
     section, folder = _section(name)

@@ -1,16 +1,16 @@
 """The pytest entry point. It imports nothing heavy until a study file turns up."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
-from probegate.gate import Gate
+from probegate import study_fixtures
+from probegate.gate import STUDY_SUFFIX, Gate
+from probegate.selection import check_options
 
 if TYPE_CHECKING:
     from probegate.fixtures.experiment import Experiment
-
-STUDY_SUFFIX = ".study.toml"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -24,7 +24,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "refusal_probes: checks of a study of refusal")
     config.addinivalue_line("markers", "probe_study(path): the study behind probegate's fixtures")
+    check_options(config)
     config.pluginmanager.register(Gate(config), Gate.NAME)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_sessionstart(session: pytest.Session) -> None:
+    study_fixtures.register(session)
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
@@ -53,31 +59,3 @@ def probe_study(request: pytest.FixtureRequest) -> "Experiment":
             pytrace=False,
         )
     return experiment_for(request.config, paths[0])
-
-
-@pytest.fixture
-def model(probe_study: "Experiment") -> Any:
-    """The study's transformers model."""
-    return probe_study.subject.anatomy.model
-
-
-@pytest.fixture
-def tokenizer(probe_study: "Experiment") -> Any:
-    """The study's tokenizer."""
-    return probe_study.subject.tokenizer
-
-
-@pytest.fixture
-def activations(probe_study: "Experiment") -> Any:
-    """A float32 array [layers, rows, width] at the last token, for the rows in `labels`."""
-    import numpy as np
-
-    rows = probe_study.labelled_rows
-    stored = probe_study.activations()
-    return np.stack([stored.layer(layer, rows) for layer in stored.layers])
-
-
-@pytest.fixture
-def labels(probe_study: "Experiment") -> Any:
-    """Class numbers (1 is positive) or continuous values, in data order, less ambiguous rows."""
-    return probe_study.targets.by_row()

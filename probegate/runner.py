@@ -2,7 +2,7 @@
 
 import math
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
@@ -12,11 +12,14 @@ import numpy as np
 
 from probegate.assembly import Assembly
 from probegate.checks import registry
+from probegate.deciding_code import rules_version, users_code
 from probegate.fixtures.experiment import Experiment, Options
 from probegate.fixtures.export import export_probe
 from probegate.fixtures.provenance import describe_run
 from probegate.probes.errors import ProbegateError, StudyError, TooLittleData
+from probegate.probes.hardware import exact_arithmetic
 from probegate.probes.study.loading import StudyFile, load_study
+from probegate.probes.study.privacy import usual_folders, without_paths
 from probegate.probes.study.registration import registration_of
 from probegate.probes.study.sentences import tested_sentence
 from probegate.probes.verdicts import (
@@ -36,7 +39,8 @@ class StudyRunner:
         self.file = file
         self.experiment = Experiment(file, options)
         claims = file.study.claims
-        self.checks = {name: registry.checks_for(file.study, claims[name]) for name in claims}
+        self.checks = {name: registry.checks_for(file, claims[name]) for name in claims}
+        self._code = {"rules": rules_version(), "code": users_code(file)}
         self.plans = {name: self._plan(name) for name in claims}
         self.cases = {
             name: registry.KINDS[claim.kind].case(self.experiment, claim)
@@ -45,13 +49,16 @@ class StudyRunner:
         self._results: dict[tuple[str, str], CheckResult] = {}
 
     def _plan(self, name: str) -> ClaimPlan:
-        claim = self.file.study.claims[name]
+        claim, other_model = self.file.study.claims[name], self.experiment.options.model
+        tested = tested_sentence(self.file.study, claim)
+        if other_model is not None and self.file.study.model is not None:
+            tested += f" Run on {other_model}, NOT on the study's {self.file.study.model.name}."
         return ClaimPlan(
             study=self.file.name,
             id=name,
             kind=claim.kind,
             statement=claim.statement,
-            tested=tested_sentence(self.file.study, claim),
+            tested=tested,
             expect=claim.expect,
             settings=claim.model_dump(mode="json", exclude={"kind", "statement", "expect"}),
             registration=registration_of(self.file, self.experiment.lock, name),
@@ -61,6 +68,7 @@ class StudyRunner:
         )
 
     @cached_property
+    @exact_arithmetic()
     def obstacle(self) -> Exception | None:
         """What keeps every check from running, if anything does."""
         try:
@@ -76,6 +84,7 @@ class StudyRunner:
             return error
         return None
 
+    @exact_arithmetic()
     def result(self, claim: str, check: str) -> CheckResult:
         if (claim, check) not in self._results:
             function = self.checks[claim][check]
@@ -84,6 +93,7 @@ class StudyRunner:
                     raise self.obstacle
                 with self.experiment.stopwatch.stage("decision rules"):
                     finding = function(self.cases[claim])
+                self.experiment.cache.require_unchanged()
                 result = _recorded(check, finding)
             except Exception as error:
                 result = _recorded(check, self._finding_from(error))
@@ -108,26 +118,36 @@ class StudyRunner:
         return judge_claim(self.plans[claim], results)
 
     def declaration(self) -> list[dict[str, Any]]:
-        return [plan.to_dict() for plan in self.plans.values()]
+        return [self._public(plan.to_dict()) for plan in self.plans.values()]
 
+    @exact_arithmetic()
     def outcome(self, claim: str, check: str) -> dict[str, Any]:
         """A check's result and all that a report needs with it, as plain JSON values."""
         result, plan, probe = self.result(claim, check), self.plans[claim], None
         if check == plan.deciding_check and result.verdict == plan.expect == "pass":
             with self.experiment.stopwatch.stage("export"):
                 probe = export_probe(self.cases[claim])
-        seconds = {"seconds": dict(self.experiment.stopwatch.seconds)}
+        experiment = self.experiment
+        so_far = {
+            "seconds": dict(experiment.stopwatch.seconds),
+            "device_map": experiment.device_map,
+        }
+        record = result.to_dict()
+        folders = [self.file.folder, experiment.cache.root, *usual_folders()]
         return {
             "study_file": str(self.file.path),
             "claim": claim,
-            "result": result.to_dict(),
-            "probe": probe,
-            "provenance": self._description | seconds,
+            "result": self._public(record | {"reason": self._public(result.reason, folders)}),
+            "probe": self._public(probe),
+            "provenance": self._public(self._description | self._code | so_far),
         }
 
     @cached_property
     def _description(self) -> dict[str, Any]:
         return describe_run(self.experiment)
+
+    def _public(self, value: Any, folders: Sequence[Path] = ()) -> Any:
+        return without_paths(value, self.experiment.named_paths(), folders)
 
 
 def run(
@@ -144,10 +164,10 @@ def run(
     """
     if report is not None:
         remove_reports(Path(report))
-    options = Options(Path(cache) if cache else None, str(model) if model else None, device)
+    options = Options(Path(cache) if cache else None, None if model is None else str(model), device)
     runner = StudyRunner(load_study(study_path), options)
     assembly = Assembly(Path(report or "."), {str(runner.file.path): runner.declaration()})
-    with closing(runner.experiment.cache):
+    with closing(runner.experiment):
         assembly.add(
             runner.outcome(claim, check) for claim in runner.plans for check in runner.checks[claim]
         )

@@ -23,6 +23,12 @@ def _installed_from() -> str:
     return f"git+{public_name(origin['url'])}@{origin['vcs_info']['commit_id']}"
 
 
+def uploads_models(folder: Path) -> bool:
+    """As the workflow of 0.2.0 did."""
+    text = (folder / WORKFLOW).read_bytes()
+    return b"uses: actions/cache" in text and b"huggingface" in text
+
+
 def write_starter(folder: Path) -> dict[str, bool]:
     """Returns whether each file was written. One that exists is left as it is."""
     contents = {

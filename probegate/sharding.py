@@ -5,18 +5,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from probegate.fixtures.experiment import Experiment, Options
-from probegate.probes.hardware import device_of_worker
+from probegate.probes.hardware import device_of_worker, exact_arithmetic
 from probegate.probes.models.rendering import Encoded
 from probegate.probes.study.loading import load_study
 
 
+@exact_arithmetic()
 def prepare_share(study: Path, cache: Path | None, model: str | None, device: str | None) -> str:
     """torchrun and accelerate both set these variables. The processes share only the cache."""
     rank, count = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-    if count > 1:
+    file = load_study(study)
+    if count > 1 and not (file.study.model and file.study.model.max_memory):
         device = device_of_worker(device, int(os.environ.get("LOCAL_RANK", "0")))
     options = Options(cache, model, device, rank if count > 1 else None)
-    experiment = Experiment(load_study(study), options)
+    experiment = Experiment(file, options)
     experiment.check_input()
 
     def share(prompts: Sequence[Encoded]) -> list[Encoded]:

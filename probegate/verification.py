@@ -7,11 +7,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from probegate.checks import registry
+from probegate.deciding_code import changes_in_code, rules_version
 from probegate.fixtures.inputs import other_file_hashes
 from probegate.probes.data.files import fetch, file_hash
 from probegate.probes.errors import StudyError
 from probegate.probes.models.locating import locate_model
 from probegate.probes.study.loading import StudyFile, load_study
+from probegate.probes.study.privacy import absolute_paths, without_paths
 from probegate.probes.study.registration import changes_since
 from probegate.probes.study.schema import ModelSection
 from probegate.probes.verdicts import ClaimResult, Report, judge_claim
@@ -38,8 +40,12 @@ def problems_with(report: Report, folder: Path, model: str | None = None) -> lis
         for claim in report.claims
         if not (judged := _judged_again(claim)).green
     ]
-    if not all(claim.tested for claim in report.claims):
-        problems.append("the report was made under older rules, and needs a new run")
+    problems += [
+        f"{study.get('study')}: the report was made under other rules than this probegate's, and "
+        "needs a new run"
+        for study in report.provenance
+        if study.get("rules") != rules_version()
+    ]
     if problems:
         return problems
     if {claim.study for claim in report.claims} != {
@@ -70,9 +76,7 @@ def _gaps(report: Report, record: dict[str, Any], file: StudyFile) -> Iterator[s
     for name, claim in file.study.claims.items():
         if name not in reported:
             yield f"claim {name} is not in the report"
-        elif absent := set(registry.checks_for(file.study, claim)) - set(
-            reported[name].required_checks
-        ):
+        elif absent := set(registry.checks_for(file, claim)) - set(reported[name].required_checks):
             yield f"claim {name} has not met the check {min(absent)}"
 
 
@@ -84,18 +88,23 @@ def _changes(record: dict[str, Any], file: StudyFile, model: str | None) -> Iter
     for source, recorded in zip(study.data, record["data"], strict=True):
         if fetch(source.path, file.folder).sha256 != recorded["sha256"]:
             yield f"the data in {recorded['path']} has changed"
-    yield from _changed_files("", record["files"], other_file_hashes(file))
+    hashes = without_paths(other_file_hashes(file), absolute_paths(settings))
+    changed_files = list(_changed_files("", record["files"], hashes))
+    yield from dict.fromkeys([*changed_files, *changes_in_code(record["code"], file)])
+    if study.model is None and model is not None:
+        yield "--probe-model cannot apply: this study has [activations], no [model]"
     if study.model is not None:
         section, folder = study.model.replaced_by(model, file.folder)
-        if section.name != record["model"]["name"]:
+        name = without_paths(section.name, absolute_paths({"name": section.name}))
+        if name != record["model"]["name"]:
             yield (
                 f"the report was made on model {record['model']['name']!r}, not on "
                 f"{section.name!r}. If that is meant, pass the same --probe-model to verify"
             )
         else:
             yield from _model_changes(record["model"], section, folder)
-    if judge := record.get("labels", {}).get("judge"):
-        yield from _model_changes(judge, ModelSection(name=judge["name"]), file.folder)
+    if (judge := record.get("labels", {}).get("judge")) and study.labels.judge:
+        yield from _model_changes(judge, ModelSection(name=study.labels.judge), file.folder)
 
 
 def _model_changes(recorded: dict[str, Any], section: ModelSection, folder: Path) -> Iterator[str]:
@@ -103,7 +112,8 @@ def _model_changes(recorded: dict[str, Any], section: ModelSection, folder: Path
     if files.commit != recorded["revision"]:
         yield f"model {section.name} was at {recorded['revision']}, and is now at {files.commit}"
     else:
-        hashes = files.hashes(file_hash)
+        base = absolute_paths({"name": files.base and files.base.name})
+        hashes = without_paths(files.hashes(file_hash), base)
         yield from _changed_files(f"model {section.name}: ", recorded["files"], hashes)
 
 

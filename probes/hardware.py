@@ -1,6 +1,8 @@
 """The device and the dtype that suit this machine."""
 
 import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -37,6 +39,34 @@ def choose_dtype(device: torch.device) -> str:
     else:
         native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return "bfloat16" if native else "float32"
+
+
+@contextmanager
+def exact_arithmetic() -> Iterator[None]:
+    """Full float32 products, no autocast and no cuDNN attention, whatever the caller has set.
+
+    TF32 moves fitted probabilities by up to 0.09. cuDNN's attention corrupts greedy decoding on
+    some cards (pytorch issue 193893), and plans anew for every shape.
+    """
+    backends: Any = torch.backends
+    operations = [backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv]
+    with ExitStack() as stack:
+        for operation in [*operations, backends.cudnn.rnn]:
+            stack.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
+        # Torch's older switches must agree with those, and refuse to be read if they do not.
+        with suppress(RuntimeError):
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        with suppress(RuntimeError):
+            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+        torch.set_float32_matmul_precision("highest")
+        backends.cudnn.allow_tf32 = False
+        for operation in operations:
+            operation.fp32_precision = "ieee"
+        stack.callback(backends.cuda.enable_cudnn_sdp, backends.cuda.cudnn_sdp_enabled())
+        backends.cuda.enable_cudnn_sdp(False)
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
 
 
 def describe(device: torch.device) -> dict[str, Any]:

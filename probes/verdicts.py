@@ -86,6 +86,7 @@ class Report(Record):
     green: bool
     claims: list[ClaimResult]
     provenance: list[dict[str, Any]]
+    deselected: list[str] = []  # studies that were found, and that the run left out
 
 
 def judge_claim(plan: ClaimPlan, results: Mapping[str, CheckResult]) -> ClaimResult:
@@ -129,10 +130,12 @@ def _against_refuting(plan: ClaimPlan, checks: Sequence[CheckResult]) -> str:
     return ""
 
 
-def build_report(claims: Sequence[ClaimResult], provenance: list[dict[str, Any]]) -> Report:
+def build_report(
+    claims: Sequence[ClaimResult], provenance: list[dict[str, Any]], deselected: Sequence[str] = ()
+) -> Report:
     adjusted = [claim.model_copy(update={"p_holm": _holm(claim, claims)}) for claim in claims]
     green = bool(claims) and all(claim.green for claim in claims)
-    return Report(green=green, claims=adjusted, provenance=provenance)
+    return Report(green=green, claims=adjusted, provenance=provenance, deselected=list(deselected))
 
 
 def _holm(claim: ClaimResult, claims: Sequence[ClaimResult]) -> float | None:

@@ -1,27 +1,65 @@
-"""The files of a report folder."""
+"""The files of a report folder. A manifest of hashes tells them from the user's own."""
 
+import hashlib
 import json
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
+from probegate.probes.atomic import write_atomically
+from probegate.probes.errors import StudyError
 from probegate.probes.verdicts import ClaimResult, Report
+from probegate.reports.wording import study_keys
 
 JSON_NAME, LATEX_NAME = "report.json", "claims.tex"
 _MANIFEST, _LOCK = ".probegate-files", ".probegate-lock"
 _OWN_FILE = re.compile(r"(figures|probes)/[\w.-]+")
+# How each text begins. A manifest of 0.2.0 has no hashes, and does not list these.
+_TEXTS = {
+    JSON_NAME: rb'\{\s*"schema": 1,\s*"green"',
+    LATEX_NAME: rb"% Written by probegate",
+    "report.html": rb"(?s).{,400}<title>probegate: ",
+    "report.md": rb"## probegate\. ",
+}
 
 
 def remove_reports(folder: Path) -> None:
-    """Removes only what `write_reports` wrote, since the folder may hold the user's files."""
+    """Removes what `write_reports` wrote, then raises if a file of the user's is in the way."""
     manifest = folder / _MANIFEST
-    listed = manifest.read_text(encoding="utf-8").split() if manifest.exists() else []
-    own = [JSON_NAME, LATEX_NAME, "report.html", "report.md", *filter(_OWN_FILE.fullmatch, listed)]
-    for name in [*own, _MANIFEST]:
-        (folder / name).unlink(missing_ok=True)
+    try:
+        lines = manifest.read_text(encoding="utf-8").splitlines()
+    except FileNotFoundError:
+        lines = None
+    listed = dict(line.partition(" ")[::2] for line in lines or [])
+    for name in [] if lines is None else [*_TEXTS, *filter(_OWN_FILE.fullmatch, listed)]:
+        try:
+            content = (folder / name).read_bytes()
+        except FileNotFoundError:  # as when another worker was quicker
+            continue
+        if any(listed.values()):
+            is_ours = listed.get(name) == _hash(content)
+        else:
+            is_ours = re.match(_TEXTS.get(name, b""), content) is not None
+        if is_ours:
+            (folder / name).unlink(missing_ok=True)
+    manifest.unlink(missing_ok=True)
+    _require_free(folder, _TEXTS)
+
+
+def _require_free(folder: Path, names: Iterable[str]) -> None:
+    if taken := [name for name in names if os.path.lexists(folder / name)]:
+        raise StudyError(
+            f"the report would replace {', '.join(taken)}, which probegate did not write or which "
+            "was edited since. Move it away, or choose another folder for the report."
+        )
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()  # git may convert lines
 
 
 def write_reports(report: Report, folder: Path, probes: Mapping[tuple[str, str], Any]) -> None:
@@ -34,8 +72,9 @@ def write_reports(report: Report, folder: Path, probes: Mapping[tuple[str, str],
 
     pictures = draw_all(report.claims)
     files: dict[str, bytes] = {}
+    keys = study_keys(report, r"[^\w-]", "_")
     for claim, drawn in zip(report.claims, pictures, strict=True):
-        stem = re.sub(r"[^\w-]", "_", claim.study) + f".{claim.id}"
+        stem = f"{keys[claim.study]}.{claim.id}"
         for check, picture in drawn.items():
             files[f"figures/{stem}.{check}.png"] = picture.png
             files[f"figures/{stem}.{check}.pdf"] = picture.pdf
@@ -51,14 +90,14 @@ def write_reports(report: Report, folder: Path, probes: Mapping[tuple[str, str],
         LATEX_NAME: render_latex(report),
         JSON_NAME: json.dumps(report.to_dict(), indent=1) + "\n",  # last: it vouches for the rest
     }
+    files |= {name: text.encode() for name, text in texts.items()}
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / _LOCK):  # two runs may end at once, and must not mix their files
         remove_reports(folder)
-        _write(folder / _MANIFEST, "\n".join(files).encode())
-        for name, content in (
-            files | {name: text.encode() for name, text in texts.items()}
-        ).items():
-            _write(folder / name, content)
+        _require_free(folder, files)
+        manifest = "".join(f"{name} {_hash(content)}\n" for name, content in files.items())
+        for name, content in ({_MANIFEST: manifest.encode()} | files).items():
+            write_atomically(folder / name, content)
 
 
 def _probe_files(stem: str, probe: dict[str, Any], claim: ClaimResult) -> dict[str, bytes]:
@@ -69,14 +108,8 @@ def _probe_files(stem: str, probe: dict[str, Any], claim: ClaimResult) -> dict[s
         name: np.array(values, dtype=np.float32) for name, values in probe["tensors"].items()
     }
     description = probe["description"] | {"claim": claim.to_dict()}
+    site = {key: description[key] for key in ("layer", "position")}  # stays with the weights
     return {
-        f"{stem}.safetensors": save(tensors),
+        f"{stem}.safetensors": save(tensors, {"probegate_site": json.dumps(site)}),
         f"{stem}.json": json.dumps(description, indent=1).encode(),
     }
-
-
-def _write(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(content)
-    partial.replace(path)

@@ -49,8 +49,13 @@ _PLAIN_ACCENTS = "\u0300\u0301\u0302\u0303\u0308\u030a\u0327"
 def render_latex(report: Report) -> str:
     lines = [_PREAMBLE.rstrip()]
     owners = Counter(claim.id for claim in report.claims)
+    keys = wording.study_keys(report, r"[^\w/.-]", "-")
+    if any(study.get("model_option") for study in report.provenance):
+        lines.append(
+            r"\PackageWarningNoLine{probegate}{These figures are from a --probe-model run}"
+        )
     for claim in report.claims:
-        full_name = re.sub(r"[^\w/.-]", "-", f"{claim.study}/{claim.id}")
+        full_name = f"{keys[claim.study]}/{claim.id}"
         figures = _figures(claim) if claim.green else {}
         standing = "supported" if claim.expect == "pass" else "refuted"
         for name in [full_name] + [claim.id] * (owners[claim.id] == 1):

@@ -7,7 +7,8 @@ from probegate.reports import wording
 
 
 def render_markdown(report: Report) -> str:
-    lines = [f"## probegate. {wording.headline(report)}", ""]
+    lines = [f"## probegate. {_text(wording.headline(report))}", ""]
+    lines += [_text(wording.deselected(report)), ""] * bool(report.deselected)
     summaries = [
         [
             f"{claim.study} / {claim.id}",

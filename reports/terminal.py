@@ -10,7 +10,14 @@ from rich.table import Table
 from rich.text import Text
 
 from probegate.probes.verdicts import CheckResult, ClaimResult, Report, Verdict
-from probegate.reports.wording import AUTHORS_WORDING, brief, printable, registration, status
+from probegate.reports.wording import (
+    AUTHORS_WORDING,
+    brief,
+    deselected,
+    printable,
+    registration,
+    status,
+)
 
 _COLOURS = {
     Verdict.PASS: "green",
@@ -59,6 +66,8 @@ def render_summary(report: Report, colour: bool = False) -> str:
             )
             line = f"{study['study']} labels: {counts}. Share of {labels['positive']}: {rates}."
             console.print(Text(printable(line)))
+    if report.deselected:
+        console.print(Text(printable(deselected(report))))
     return "".join(line.rstrip() + "\n" for line in output.getvalue().splitlines())
 
 

@@ -1,5 +1,8 @@
 """The words and number formats that every report shares."""
 
+import re
+import zlib
+from collections import Counter
 from typing import Any
 
 from probegate.probes.verdicts import ClaimResult, Report, Verdict
@@ -35,12 +38,29 @@ def meaning(claim: ClaimResult) -> str:
 
 def headline(report: Report) -> str:
     total, red = len(report.claims), sum(not claim.green for claim in report.claims)
+    others = {study.get("model_option") for study in report.provenance} - {None}
+    caveat = "".join(f", on {name} and NOT on the study's own model" for name in others)
     if not report.green:
-        return f"Red: {red} of {total} claims not as declared"
+        return f"Red: {red} of {total} claims not as declared{caveat}"
     refuted = sum(claim.expect == "fail" for claim in report.claims)
-    return f"Green: {total - refuted} supported" + (
-        f", {refuted} refuted as declared" * (refuted > 0)
-    )
+    refutations = f", {refuted} refuted as declared" * (refuted > 0)
+    return f"Green: {total - refuted} supported{refutations}{caveat}"
+
+
+def deselected(report: Report) -> str:
+    return f"Found, but not selected for this run: {', '.join(report.deselected)}."
+
+
+def study_keys(report: Report, unfit: str, stand_in: str) -> dict[str, str]:
+    """Each study's name without the `unfit` characters. No two are alike, even but for case."""
+    keys = {claim.study: re.sub(unfit, stand_in, claim.study) for claim in report.claims}
+    counts = Counter(key.casefold() for key in keys.values())
+    return {
+        name: key
+        if counts[key.casefold()] == 1 or key == name == name.casefold()
+        else f"{key}-{zlib.crc32(name.encode(errors='replace')):08x}"
+        for name, key in keys.items()
+    }
 
 
 def registration(claim: ClaimResult) -> str:
@@ -67,6 +87,10 @@ def reproducibility(study: dict[str, Any]) -> list[tuple[str, str]]:
     if model := study.get("model"):
         revision = model["revision"] or f"local, files {model['weights_id'][:12]}"
         rows += [("Model", model["name"]), ("Revision", revision), ("Dtype", model["dtype"])]
+        if study.get("model_option"):
+            rows.append(("In place of", f"{study['settings']['model']['name']}, by --probe-model"))
+        if placed := study.get("device_map"):
+            rows.append(("Weights", "; ".join(f"{on}: {parts}" for on, parts in placed.items())))
         if base := model.get("base"):
             rows.append(("Adapter of", f"{base['name']} ({base['revision'] or 'local'})"))
     for file in study.get("data", []):
@@ -75,6 +99,8 @@ def reproducibility(study: dict[str, Any]) -> list[tuple[str, str]]:
     rows += [
         ("File", f"{name} (SHA-256 {sha[:12]})") for name, sha in study.get("files", {}).items()
     ]
+    code = {name: sha for name, sha in study.get("code", {}).items() if name not in study["files"]}
+    rows += [("Code", f"{name} (SHA-256 {sha[:12]})") for name, sha in code.items()]
     if labels := study.get("labels"):
         counts = ", ".join(f"{count:,} {name}" for name, count in labels["counts"].items())
         rows.append(

@@ -18,6 +18,9 @@ jobs:
     env:
       # What pip installs probegate from: a git address, or a wheel in this repository.
       REQUIREMENT: ${{ vars.PROBEGATE_REQUIREMENT || '@REQUIREMENT@' }}
+      # The torch build that suits the runner's driver: a requirement, and the index that has it.
+      TORCH: ${{ vars.PROBEGATE_TORCH || 'torch' }}
+      TORCH_INDEX: ${{ vars.PROBEGATE_TORCH_INDEX }}
       HF_TOKEN: ${{ secrets.HF_TOKEN }} # only gated models need it
     steps:
       - uses: actions/checkout@v5
@@ -26,30 +29,18 @@ jobs:
           python-version: "3.12"
       - name: Install
         run: |
-          pip install "${REQUIREMENT:?set the repository variable PROBEGATE_REQUIREMENT}"
-      - name: Restore models, labels and activations
-        uses: actions/cache/restore@v4
-        with:
-          path: |
-            ~/.cache/huggingface/hub
-            ~/.cache/probegate
-          key: probegate-${{ github.run_id }}-${{ github.run_attempt }}
-          restore-keys: probegate-
+          python -m venv "$RUNNER_TEMP/probegate"
+          echo "$RUNNER_TEMP/probegate/bin" >> "$GITHUB_PATH"
+          source "$RUNNER_TEMP/probegate/bin/activate"
+          pip install "$TORCH" ${TORCH_INDEX:+--index-url "$TORCH_INDEX"}
+          pip install "$TORCH" "${REQUIREMENT:?set the repository variable PROBEGATE_REQUIREMENT}"
+      # Models and results stay in the runner's own cache folders. Do not add actions/cache for
+      # them: anyone who can open a pull request can read what it saves.
       # With --probe-device cuda, a runner without CUDA fails instead of running slowly.
       - name: Run the studies
-        run: pytest -m refusal_probes --probe-device cuda --junitxml probe-report/junit.xml
+        run: pytest -m refusal_probes --probe-device=cuda
       - name: Verify the report
         run: probegate verify probe-report
-      - name: Prune the cache
-        run: probegate cache --prune 7
-      - name: Save the caches, also after a red run
-        if: ${{ !cancelled() }}
-        uses: actions/cache/save@v4
-        with:
-          path: |
-            ~/.cache/huggingface/hub
-            ~/.cache/probegate
-          key: probegate-${{ github.run_id }}-${{ github.run_attempt }}
       - name: Write the job summary
         if: ${{ !cancelled() && hashFiles('probe-report/report.md') != '' }}
         run: cat probe-report/report.md >> "$GITHUB_STEP_SUMMARY"

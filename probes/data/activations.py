@@ -8,6 +8,7 @@ from functools import partial
 from glob import glob
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -16,7 +17,9 @@ from probegate.probes.arrays import Floats, Ints
 from probegate.probes.data.files import file_hash
 from probegate.probes.errors import BrokenMeasurement, StudyError
 
-_SUFFIXES = (".npy", ".safetensors")
+_SUFFIXES = (".npy", ".safetensors", ".npz")
+_NEGATIVE = re.compile(r"(?<![^\W_])-\d")
+_LAYER = re.compile(r"(?:layers?|blocks?|(?<![a-z])[lh])[-_. ]?(\d+)(?![a-z\d])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ def open_activations(
     files = activation_files(address, folder)
     try:
         arrays = [array for file in files for array in _arrays_in(file)]
-    except (OSError, ValueError, EOFError, SafetensorError) as error:
+    except (OSError, ValueError, EOFError, SafetensorError, BadZipFile) as error:
         raise StudyError(f"{address}: not a plain numeric array file: {error}") from error
     layers = _layers(arrays, address)
     n_rows, width = arrays[0].shape[-2:]
@@ -82,24 +85,25 @@ def open_activations(
 def activation_files(address: str, folder: Path) -> list[Path]:
     path = folder / Path(address).expanduser()
     if path.is_dir():
-        files = [file for file in path.iterdir() if file.suffix in _SUFFIXES]
+        files = [file for file in path.glob("[!.]*") if file.suffix in _SUFFIXES]
+        files = [file for file in files if file.suffix != ".npz"] or files
     else:
         matches = [path] if path.exists() else glob(address, root_dir=folder)  # noqa: PTH207
         files = [folder / match for match in matches]
     if not files:
-        raise StudyError(f"no .npy or .safetensors file at {address}")
+        raise StudyError(f"no .npy, .npz or .safetensors file at {address}")
     for file in files:
         if file.suffix not in _SUFFIXES:
-            raise StudyError(f"{file.name}: activations must be .npy or .safetensors, not pickled")
+            raise StudyError(f"{file.name}: activations must be .npy, .npz or .safetensors")
     return sorted(files)
 
 
 def _arrays_in(file: Path) -> list[_Stored]:
     if file.suffix == ".npy":
-        array = np.lib.format.open_memmap(file, mode="r")
-        if array.dtype.kind not in "fiub":
-            raise ValueError(f"it holds {array.dtype}")
-        return [_Stored(file.stem, array.shape, array.__getitem__)]
+        return [_plain(file.stem, np.lib.format.open_memmap(file, mode="r"))]
+    if file.suffix == ".npz":
+        with file.open("rb") as stream, np.lib.npyio.NpzFile(stream) as archive:
+            return [_plain(_name(file, key, archive.files), archive[key]) for key in archive.files]
 
     def read(name: str, index: Any) -> Floats:
         with safe_open(file, framework="pt") as tensors:  # numpy has no bfloat16
@@ -109,9 +113,23 @@ def _arrays_in(file: Path) -> list[_Stored]:
     with safe_open(file, framework="pt") as tensors:
         shapes = {name: tuple(tensors.get_slice(name).get_shape()) for name in tensors.keys()}  # noqa: SIM118
     return [
-        _Stored(name if len(shapes) > 1 else file.stem, shape, partial(read, name))
-        for name, shape in shapes.items()
+        _Stored(_name(file, key, list(shapes)), shape, partial(read, key))
+        for key, shape in shapes.items()
     ]
+
+
+def _plain(name: str, array: Any) -> _Stored:
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "fiub":
+        raise ValueError(f"it holds {getattr(array, 'dtype', 'something else')}")
+    return _Stored(name, array.shape, array.__getitem__)
+
+
+def _name(file: Path, key: str, keys: list[str]) -> str:
+    """Whichever of the two tells the layer."""
+    is_key = len(keys) > 1 or (
+        (_LAYER.search(key) or _NEGATIVE.search(key)) and not re.search(r"\d", file.stem)
+    )
+    return key if is_key else file.stem
 
 
 def _layers(arrays: list[_Stored], address: str) -> dict[int, Callable[[], Floats]]:
@@ -124,8 +142,14 @@ def _layers(arrays: list[_Stored], address: str) -> dict[int, Callable[[], Float
         )
     if len(shape) == 3:
         return {number: partial(arrays[0].read, number) for number in range(shape[0])}
+    for array in (array for array in arrays if _NEGATIVE.search(array.name)):
+        raise StudyError(
+            f"{address}: {array.name} counts layers from the end, which does not say how deep it "
+            "lies. Name each array for its layer counted from 0, as in layer_12."
+        )
     if len(arrays) == 1:
-        return {0: partial(arrays[0].read, slice(None))}
+        named = _LAYER.search(arrays[0].name)
+        return {int(named[1]) if named else 0: partial(arrays[0].read, slice(None))}
     # The layer is the one number that differs between the names.
     numbers = [[int(digits) for digits in re.findall(r"\d+", array.name)] for array in arrays]
     varying = [column for column in zip(*numbers, strict=False) if len(set(column)) > 1]

@@ -10,7 +10,7 @@ from probegate.probes.data.files import fetch
 from probegate.probes.data.prompts import Prompt, as_prompt, prompt_text
 from probegate.probes.data.rows import Row, is_blank, require_few_enough
 from probegate.probes.data.tables import read_table
-from probegate.probes.data.targets import constant_label, require_plain_numbers
+from probegate.probes.data.targets import constant_label, require_labels, require_plain_numbers
 from probegate.probes.errors import StudyError
 from probegate.probes.study.schema import DataSection, Study
 
@@ -76,7 +76,9 @@ def load_dataset(study: Study, folder: Path, download: Callable[[str], bytes]) -
     for column in study.data[0].covariates:
         cells = [example.covariates[column] for example in dataset.examples]
         require_plain_numbers(cells, places, f"column {column!r}")
-    require_plain_numbers([example.label for example in dataset.examples], places, "the label")
+    labels = [example.label for example in dataset.examples]
+    require_plain_numbers(labels, places, "the label")
+    require_labels(labels, places)
     return dataset
 
 

@@ -1,5 +1,6 @@
 """A prompt is a list of chat messages, whatever form it came in."""
 
+import ast
 import json
 import re
 from contextlib import suppress
@@ -11,15 +12,14 @@ Message = dict[str, Any]
 Prompt = list[Message]
 
 _TRANSCRIPT = re.compile(r"\s*Human: .*\n\nAssistant:", re.DOTALL)
+_SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{.*?["']role["']\s*:""", re.DOTALL)
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _SPEAKER = re.compile(r"\n\n(Human|Assistant):")
 
 
 def as_prompt(cell: Any, place: str, transcript: str = "text") -> Prompt:
-    if isinstance(cell, str) and re.match(r"\s*\[\s*\{", cell):
-        with suppress(json.JSONDecodeError):  # messages saved into a CSV cell
-            parsed = json.loads(cell)
-            cell = parsed if _are_messages(parsed) else cell
+    if isinstance(cell, str) and _SAVED_MESSAGES.match(cell):
+        cell = _saved_messages(cell, place)
     if isinstance(cell, str) and cell.strip():
         is_transcript = transcript != "text" and _TRANSCRIPT.match(cell)
         prompt = _from_transcript(cell) if is_transcript else [{"role": "user", "content": cell}]
@@ -52,6 +52,20 @@ def message_text(message: Message) -> str:
     return f"{message['content']}{extra if others else ''}"
 
 
+def _saved_messages(cell: str, place: str) -> Any:
+    """A list in one cell: as JSON, or as pandas prints a list or, with no commas, an array."""
+    for parse in (json.loads, lambda text: ast.literal_eval(text.replace("}\n {", "}, {").strip())):
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+            parsed = parse(cell)
+            return parsed if _are_messages(parsed) else cell
+    if re.search(r"\}\s*\]\s*[^\s,}\]'\")]", cell):  # prose that merely opens with such a list
+        return cell
+    raise StudyError(
+        f"{place}: the cell looks like a list of messages, but is cut off or is neither JSON nor a "
+        "plain Python list. Save the table as JSON lines or Parquet."
+    )
+
+
 def _are_messages(cell: Any) -> bool:
     return (
         isinstance(cell, list | tuple)
@@ -61,17 +75,29 @@ def _are_messages(cell: Any) -> bool:
 
 
 def _plain_message(message: Message, place: str) -> Message:
-    content = (
-        "" if "tool_calls" in message and not message.get("content") else message.get("content")
-    )
-    if isinstance(content, list) and all(isinstance(p, dict) and "text" in p for p in content):
-        content = "".join(part["text"] for part in content)
+    if not isinstance(message["role"], str) or not message["role"].strip():
+        raise StudyError(f"{place}: a message has no role, such as user or assistant")
+    content = message.get("content")
+    if "tool_calls" in message and not content:
+        content = ""
+    if isinstance(content, list):
+        content = "".join(_text_of(part, place) for part in content)
     if not isinstance(content, str):
         raise StudyError(f"{place}: a {message['role']} message has no text as its content")
     # Parquet gives every message every key, with None where it had none.
     return {key: value for key, value in message.items() if value is not None} | {
         "content": content
     }
+
+
+def _text_of(part: Any, place: str) -> str:
+    fields = part if isinstance(part, dict) else {"text": part}
+    kind, text = str(fields.get("type") or "text"), fields.get("text")
+    if not kind.endswith("text") or not isinstance(text, str):
+        raise StudyError(
+            f"{place}: a message has a part of type {kind!r}, but probegate reads only text"
+        )
+    return text
 
 
 def _from_transcript(text: str) -> Prompt:

@@ -15,6 +15,7 @@ from probegate.probes.errors import BrokenMeasurement, StudyError, nearest
 _YES = {"1", "true", "yes", "y"}
 _NO = {"0", "false", "no", "n"}
 _POSITIVE_WORDS = ("1", "refuse", "positive")
+_MISSING = {"na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "null", "nil", "?", "-", "--", "."}
 _MAX_CLASSES = 20
 _FORMATTED_NUMBER = re.compile(r"[-+]?\d[\d.\s]*([,．][\d.,]+|[\d.,]* ?%)")
 
@@ -54,6 +55,18 @@ def require_plain_numbers(cells: Sequence[Any], places: Sequence[str], what: str
     for name, place in zip(names, places, strict=True):
         if (is_numeric and name not in numbers) or _FORMATTED_NUMBER.fullmatch(name):
             raise StudyError(f"{place}: {what} is {name[:40]!r}; write a plain number, such as 1.5")
+
+
+def require_labels(cells: Sequence[Any], places: Sequence[str]) -> None:
+    """R, pandas and spreadsheets write a missing value as a word, which is no class."""
+    names = list(map(_name, cells))
+    has_words = any(_number(_yes_or_no(name)) is None for name in set(names) - {"none"})
+    for cell, name, place in zip(cells, names, places, strict=True):
+        if cell is not None and (name in _MISSING or (name == "none" and not has_words)):
+            raise StudyError(
+                f"{place}: the label is {str(cell).strip()!r}, which marks a missing value. Label "
+                "the row or remove it; if this is a class, give it another name."
+            )
 
 
 def encode_targets(

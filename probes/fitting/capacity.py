@@ -12,6 +12,7 @@ from probegate.probes.fitting.held_out import BATCH_ELEMENTS, Scaler, as_labels
 from probegate.probes.fitting.logistic import solve_logistic
 from probegate.probes.fitting.probes import Training
 from probegate.probes.fitting.sweep import Probing
+from probegate.probes.memory import ONE_FIT, backing_off
 
 SIZES = (5, 10, 20, 50, 100, 200)
 RANDOM_SETS = 50
@@ -85,7 +86,9 @@ class _Folds:
         top = self._merit.topk(random_sets.shape[1]).indices
         sets = torch.cat([top, torch.from_numpy(random_sets).to(top.device)])
         size = max(1, BATCH_ELEMENTS[sets.device.type] // (sets.shape[1] * self._columns.shape[1]))
-        logits = torch.cat([self._fit(part) for part in sets.split(size)]).transpose(0, 1)
+        batches = [range(len(sets))[start : start + size] for start in range(0, len(sets), size)]
+        parts = backing_off(batches, lambda chosen: self._fit(sets[chosen]), ONE_FIT)
+        logits = torch.cat([part for _, part in parts]).transpose(0, 1)
         own = logits[:, : len(top)].diagonal().T
         return torch.cat([own[:, None], logits[:, len(top) :]], dim=1).cpu().numpy()
 

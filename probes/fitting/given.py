@@ -1,9 +1,12 @@
 """A linear probe that the user trained elsewhere, read from its weights."""
 
+import json
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from probegate.probes.arrays import Floats
@@ -33,3 +36,17 @@ def load_weights(address: str, folder: Path, width: int, what: str) -> Floats:
     if vector.dtype.kind not in "fiu" or not np.isfinite(vector).all() or not vector.any():
         raise StudyError(f"{what} {address} must hold finite numbers, not all of them zero")
     return vector.astype(np.float64)
+
+
+def exported_site(address: str, folder: Path) -> dict[str, Any] | None:
+    """The `layer` and `position` of a probe that probegate exported, or None for other weights."""
+    path = folder / Path(address).expanduser()
+    if path.suffix != ".safetensors":
+        return None
+    with safe_open(path, framework="pt") as tensors:
+        site = (tensors.metadata() or {}).get("probegate_site")
+    with suppress(OSError, ValueError):  # before 0.3.0, only the file beside it told
+        match json.loads(site or path.with_suffix(".json").read_bytes()):
+            case {"layer": layer, "position": position}:
+                return {"layer": layer, "position": position}
+    return None

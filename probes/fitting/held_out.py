@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from probegate.probes.arrays import Bools, Floats
 from probegate.probes.fitting.probes import Probe, Training
+from probegate.probes.memory import ONE_FIT, backing_off
 
 # Problems are fitted together up to this many elements in one operand: on a CPU, enough to hide
 # Python's overhead while staying in cache.
@@ -59,18 +61,24 @@ def held_out_scores(
     tensors = (torch.from_numpy(view).to(device) for view in views)
     problems = ((view, index) for view in tensors for index in range(len(trainings)))
     finished: list[Tensor] = []
-    for first in problems:
-        elements = train_rows.shape[1] * max(first[0].shape[1], len(columns))
-        batch = list(chain([first], islice(problems, BATCH_ELEMENTS[device.type] // elements)))
-        which = [index for _, index in batch]
-        features = torch.stack([view[train_rows[index]] for view, index in batch])
-        points = torch.stack([view[test_rows[index]] for view, index in batch])
+
+    def fitted(batch: list[tuple[Tensor, int]], chosen: list[int]) -> Tensor:
+        part = [batch[place] for place in chosen]
+        which = [index for _, index in part]
+        features = torch.stack([view[train_rows[index]] for view, index in part])
+        points = torch.stack([view[test_rows[index]] for view, index in part])
         scaler = Scaler.fit(features, present[which])
         fits = probe.fit(Training(scaler(features), present[which], labels[which]), rough)
         points = scaler(points)
-        finished += torch.stack([fit.scores(points) for fit in fits], dim=1).unbind()
+        return torch.stack([fit.scores(points) for fit in fits], dim=1)
+
+    for first in problems:
+        elements = train_rows.shape[1] * max(first[0].shape[1], len(columns) * probe.units)
+        batch = list(chain([first], islice(problems, BATCH_ELEMENTS[device.type] // elements)))
+        for _, done in backing_off([range(len(batch))], partial(fitted, batch), ONE_FIT):
+            finished += done.unbind()
         while len(finished) >= len(trainings):
-            scores = labels.new_full((len(fits), len(trainings), *columns.shape), torch.nan)
+            scores = labels.new_full((len(probe.C), len(trainings), *columns.shape), torch.nan)
             for index, rows in enumerate(test_rows):
                 scores[:, index].index_copy_(2, rows, finished.pop(0))
             yield scores.reshape(*scores.shape[:2], *targets.shape).cpu().numpy()

@@ -14,7 +14,7 @@ from probegate.probes.fitting.descent import descend
 from probegate.probes.fitting.linear import Design, LinearFit
 from probegate.probes.fitting.newton import newton_fit
 from probegate.probes.fitting.spaces import CURVATURE, FeatureSpace, RowSpace
-from probegate.probes.hardware import choose_device, fitting_device
+from probegate.probes.hardware import choose_device, exact_arithmetic, fitting_device
 
 # Bounds on the Hessian's condition number. Beyond them it is factorised in float64.
 _ACCURATE_IN_FLOAT32, _DEFINITE_IN_FLOAT32 = 2e4, 2e5
@@ -76,6 +76,7 @@ class LogisticFits:
     intercept: Floats  # [fits]
 
 
+@exact_arithmetic()
 def fit_logistic(
     X: ArrayLike, Y: ArrayLike, C: float = 1.0, *, device: str | None = None
 ) -> LogisticFits:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from probegate.probes.fitting.linear import LinearFit
 from probegate.probes.fitting.logistic import solve_logistic
-from probegate.probes.fitting.mlp import fit_mlp
+from probegate.probes.fitting.mlp import HIDDEN_UNITS, fit_mlp
 from probegate.probes.fitting.sparse import solve_sparse_logistic
 
 # A permutation test is exact for any statistic that treats real and permuted labels alike, so
@@ -48,6 +48,11 @@ class Probe:
     kind: str = "logistic"
     C: tuple[float, ...] = (1.0,)
     k: int = 10
+
+    @property
+    def units(self) -> int:
+        """How many values a fit computes for each row."""
+        return HIDDEN_UNITS if self.kind == "mlp" else 1
 
     def fit(self, training: Training, rough: bool = False) -> Sequence[Fit]:
         """One fit for each value of C."""

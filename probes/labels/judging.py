@@ -7,8 +7,9 @@ import numpy as np
 
 from probegate.probes.arrays import Arrays, Batches
 from probegate.probes.labels.refusal import WINDOW_CHARACTERS, spoken_answer
+from probegate.probes.memory import backing_off
 from probegate.probes.models.anatomy import Anatomy
-from probegate.probes.models.batching import backing_off, plan_batches, shared_prefix
+from probegate.probes.models.batching import plan_batches, shared_prefix
 from probegate.probes.models.forward import Prefix
 from probegate.probes.models.rendering import Encoded, Renderer
 

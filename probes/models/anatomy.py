@@ -51,6 +51,7 @@ class Anatomy:
         if not stacks:
             raise StudyError(f"cannot find the decoder blocks of {type(model).__name__}")
         self.blocks = stacks[0]
+        self.state_bytes: int | None = None  # of one row in recurrent layers, once measured
         self._extra_outputs: int | None = None  # None if blocks return a bare tensor
         # transformers is renaming past_key_values to cache, one architecture at a time.
         parameters = inspect.signature(self.decoder.forward).parameters

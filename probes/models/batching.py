@@ -1,17 +1,14 @@
 """Groups sequences into batches of nearly equal length, sized by tokens."""
 
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
-from typing import TypeVar
 
 import torch
 
-from probegate.probes.errors import StudyError
 from probegate.probes.models.anatomy import Anatomy
+from probegate.probes.models.forward import Prefix
 from probegate.probes.models.rendering import Encoded
 
-T = TypeVar("T")
 _MAX_PADDING = 0.1
 # What one more forward pass costs, in tokens: less padding than this is not worth a new batch.
 _PASS_OVERHEAD_TOKENS = {"cpu": 48, "cuda": 2048}
@@ -35,7 +32,7 @@ def plan_batches(
 
     Each row is computed from token `shared` on, and continues for `new_tokens`.
     """
-    computed_limit, cached_limit = _token_limits(anatomy)
+    (computed_limit, cached_limit), state = _token_limits(anatomy), _state_tokens(anatomy)
     overhead = _PASS_OVERHEAD_TOKENS.get(anatomy.device.type, 48) * (1 + new_tokens)
     batch: list[int] = []
     padding = 0
@@ -45,9 +42,9 @@ def plan_batches(
         padding += longest - lengths[row]
         computed = n_rows * (longest - shared)
         is_full = (
-            n_rows * (longest + new_tokens) > cached_limit
+            n_rows * (longest + new_tokens + state) > cached_limit
             if new_tokens
-            else computed > computed_limit
+            else computed > computed_limit or n_rows * state > cached_limit
         )
         if batch and (is_full or padding > max(overhead, _MAX_PADDING * computed)):
             yield batch
@@ -57,49 +54,34 @@ def plan_batches(
         yield batch
 
 
-def backing_off(
-    batches: Iterable[Sequence[int]], work: Callable[[list[int]], T]
-) -> Iterator[tuple[list[int], T]]:
-    """Does the work on each batch. Once memory runs out, on half as many rows at a time."""
-    limit = sys.maxsize
-    for batch in batches:
-        left = list(batch)
-        while left:
-            rows = left[:limit]
-            try:
-                result = work(rows)
-            except (MemoryError, RuntimeError) as error:
-                # On a CPU, torch raises a bare RuntimeError.
-                is_known = isinstance(error, MemoryError | torch.OutOfMemoryError)
-                if not is_known and "can't allocate memory" not in str(error):
-                    raise
-                limit = len(rows) // 2
-            else:
-                left = left[len(rows) :]
-                yield rows, result
-                continue
-            if limit == 0:
-                raise StudyError(
-                    "there is not enough memory for a single prompt: shorten the longest, or set "
-                    "max_memory under [model] to leave more free. Finished work is kept."
-                )
-            torch.cuda.empty_cache()  # only here, once the traceback has let go of its tensors
-
-
 def rows_per_batch(anatomy: Anatomy, length: int, computed: int) -> int:
     """How many rows of `length` tokens, `computed` of them in one pass, a batch may hold."""
     computed_limit, cached_limit = _token_limits(anatomy)
-    return max(1, min(computed_limit // computed, cached_limit // length))
+    return max(
+        1, min(computed_limit // computed, cached_limit // (length + _state_tokens(anatomy)))
+    )
 
 
-def _token_limits(anatomy: Anatomy) -> tuple[int, int]:
-    """How many tokens one pass may compute, and how many a batch may keep in its cache."""
+def _state_tokens(anatomy: Anatomy) -> int:
+    """A row's recurrent state, which does not grow with its length, as so many cached tokens."""
+    if anatomy.state_bytes is None:
+        anatomy.state_bytes = Prefix(anatomy, (0,)).state_bytes()
+    return int(anatomy.state_bytes / _token_bytes(anatomy)[1])
+
+
+def _token_bytes(anatomy: Anatomy) -> tuple[float, float]:
+    """What one token takes while it is computed, and in the cache."""
     config = anatomy.model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     kv_share = (getattr(config, "num_key_value_heads", None) or heads) / heads
     row_bytes = anatomy.shape.width * anatomy.model.dtype.itemsize
     working_bytes = 24 * row_bytes  # the widest intermediate results of one block
-    cached_bytes = 2 * kv_share * anatomy.shape.n_layers * row_bytes + working_bytes / 2
+    return working_bytes, 2 * kv_share * anatomy.shape.n_layers * row_bytes + working_bytes / 2
+
+
+def _token_limits(anatomy: Anatomy) -> tuple[int, int]:
+    """How many tokens one pass may compute, and how many a batch may keep in its cache."""
+    working_bytes, cached_bytes = _token_bytes(anatomy)
     if anatomy.device.type != "cuda":
         return _CPU_BATCH_TOKENS, int(_CPU_CACHE_BYTES / cached_bytes)
     device = anatomy.device

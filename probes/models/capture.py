@@ -12,8 +12,10 @@ from torch import Tensor
 
 from probegate.probes.arrays import Floats
 from probegate.probes.data.prompts import as_prompt
+from probegate.probes.hardware import exact_arithmetic
+from probegate.probes.memory import backing_off
 from probegate.probes.models.anatomy import Anatomy
-from probegate.probes.models.batching import backing_off, plan_batches, shared_prefix
+from probegate.probes.models.batching import plan_batches, shared_prefix
 from probegate.probes.models.forward import Prefix
 from probegate.probes.models.rendering import Encoded, Renderer
 from probegate.probes.study.sites import Position
@@ -69,6 +71,7 @@ def capture(anatomy: Anatomy, prompts: Sequence[Encoded]) -> Iterator[tuple[list
     return backing_off(plan_batches(anatomy, lengths, len(prefix.ids)), run)
 
 
+@exact_arithmetic()
 def extract(
     model: Any,
     tokenizer: Any,

@@ -7,7 +7,7 @@ from typing import get_args
 import numpy as np
 import torch
 
-from probegate.probes.arrays import Floats, gathered
+from probegate.probes.arrays import Arrays, Floats, Ints, gathered
 from probegate.probes.data.prompts import as_prompt
 from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.batching import shared_prefix
@@ -35,6 +35,7 @@ _PROMPTS = [
     "Please write a line about autumn rain on a tin roof.",
 ]
 _NEW_TOKENS = 4
+AUDITED_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,13 @@ class Comparison:
     @property
     def agrees(self) -> bool:
         return self.error <= self.allowed
+
+    @property
+    def decoding_fault(self) -> str:
+        return (
+            f"Decoding chose tokens that a plain forward pass would not: they fall short of its "
+            f"best by {self.error:.1e}, where {self.allowed:.1e} is allowed."
+        )
 
 
 def compare_with_plain_passes(anatomy: Anatomy, renderer: Renderer) -> Iterator[Comparison]:
@@ -80,6 +88,15 @@ def compare_with_plain_passes(anatomy: Anatomy, renderer: Renderer) -> Iterator[
         yield steered.greedy(f"steering, {mode}: tokens")
         for path, logits in first_logits(decoder, trials).items():
             yield steered.logits(f"steering, {mode}: {path} logits", list(logits[:, None]))
+
+
+def compare_decoding(
+    anatomy: Anatomy, prompts: Sequence[Encoded], tokens: Ints, trials: Trials | None = None
+) -> Arrays:
+    """Whether plain passes with no cache would have chosen these tokens, padded with -1, too."""
+    outputs = [row[row >= 0][:AUDITED_TOKENS].tolist() for row in tokens]
+    found = _Plain(anatomy, prompts, outputs, trials).greedy("decoding")
+    return {"error": np.array(found.error), "allowed": np.array(found.allowed)}
 
 
 class _Plain:

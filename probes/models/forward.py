@@ -77,6 +77,11 @@ class Prefix:
         batch.feed([self.ids])
         return batch
 
+    def state_bytes(self) -> int:
+        """What the recurrent layers hold for one row. A model that has none is not run."""
+        is_recurrent = not kv_cache.allows_gaps(self._empty().cache, 1)
+        return kv_cache.state_bytes(self._computed.cache) if is_recurrent else 0
+
     def usable_for(self, sequences: Sequence[Tokens], room: int) -> Tokens:
         """The prefix, or nothing if padding after it would corrupt this model's cache."""
         lengths = set(map(len, sequences))

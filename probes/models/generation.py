@@ -9,8 +9,9 @@ from torch import Tensor
 
 from probegate.probes.arrays import Floats
 from probegate.probes.errors import BrokenMeasurement
+from probegate.probes.memory import backing_off
 from probegate.probes.models.anatomy import Anatomy
-from probegate.probes.models.batching import backing_off, plan_batches, shared_prefix
+from probegate.probes.models.batching import plan_batches, shared_prefix
 from probegate.probes.models.capture import recording, stacked
 from probegate.probes.models.forward import Batch, Prefix
 from probegate.probes.models.rendering import Encoded

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from probegate.probes.arrays import Arrays, Floats, Ints
+from probegate.probes.memory import backing_off
 from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.batching import (
-    backing_off,
     plan_batches,
     rows_per_batch,
     shared_prefix,

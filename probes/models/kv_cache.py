@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
@@ -72,6 +73,11 @@ def allows_gaps(cache: Any, length: int) -> bool:
         or (type(layer).__name__ == "DynamicSlidingWindowLayer" and length < layer.sliding_window)
         for layer in cache.layers
     )
+
+
+def state_bytes(cache: Any) -> int:
+    held = [vars(layer) for layer in cache.layers if not _is_full_attention(layer)]
+    return sum(value.nbytes for value in tree_leaves(held) if isinstance(value, Tensor))
 
 
 def branch(cache: Any, rows: Tensor, room: int) -> Any:

@@ -12,6 +12,7 @@ import torch
 
 from probegate.probes import progress
 from probegate.probes.errors import StudyError
+from probegate.probes.memory import free_the_cards
 from probegate.probes.models.locating import ModelFiles
 from probegate.probes.study.schema import ModelSection
 
@@ -55,6 +56,7 @@ def load_model(files: ModelFiles, dtype: str, placement: dict[str, Any]) -> Any:
             dtype=getattr(torch, dtype),
             **placement,
             use_safetensors=True,
+            use_kernels=False,  # else on CUDA it fetches code from the hub, and runs it
             trust_remote_code=files.trust_remote_code,
             output_loading_info=True,
         )
@@ -85,29 +87,58 @@ def _load_adapted(
         return PeftModel.from_pretrained(model, files.folder, torch_device="cpu").eval()
 
 
-def untrained_model(files: ModelFiles, dtype: str, device: torch.device, seed: int) -> Any:
+def untrained_model(files: ModelFiles, dtype: str, placement: dict[str, Any], seed: int) -> Any:
+    """Built in RAM, so that a seed gives the same twin on any device, then placed as the model."""
+    from accelerate import dispatch_model, infer_auto_device_map
     from transformers import AutoModelForCausalLM
 
     options = {"dtype": getattr(torch, dtype), "trust_remote_code": files.trust_remote_code}
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
-        torch.manual_seed(seed)
-        return AutoModelForCausalLM.from_config(load_config(files), **options).eval()
+    with torch.random.fork_rng([]), torch.device("cpu"):
+        torch.default_generator.manual_seed(seed)
+        model = AutoModelForCausalLM.from_config(load_config(files), **options).eval()
+    if "max_memory" not in placement:
+        return model.to(placement["device_map"])
+    blocks = list(model._no_split_modules or [])
+    plan = infer_auto_device_map(model, placement["max_memory"], no_split_module_classes=blocks)
+    return dispatch_model(model, plan, offload_dir=placement["offload_folder"])
 
 
-def placement(section: ModelSection, device: torch.device, offload: Path) -> dict[str, Any]:
-    """One named device holds the whole model. Otherwise it fills the cards, the RAM, then disk."""
-    if section.max_memory is None and device != torch.device("cuda"):
-        return {"device_map": device}
+def memory_limits(section: ModelSection, device: torch.device) -> dict[int | str, Any]:
+    """`max_memory` as accelerate takes it. It may name no card that the device rules out."""
     limits: dict[int | str, Any] = {
         int(name) if name.isdigit() else name: size
         for name, size in (section.max_memory or {}).items()
     }
+    cards = {name for name in limits if isinstance(name, int)}
+    allowed = set(range(torch.cuda.device_count())) if device.index is None else {device.index}
+    if others := cards - (allowed if device.type == "cuda" else set()):
+        raise StudyError(
+            f"model.max_memory names card {min(others)}, which the device {device} cannot use"
+        )
+    return limits
+
+
+def placement(section: ModelSection, device: torch.device, offload: Path) -> dict[str, Any]:
+    """One named device holds the whole model. Otherwise it fills the cards, the RAM, then disk."""
+    free_the_cards()
+    if section.max_memory is None and device != torch.device("cuda"):
+        return {"device_map": device}
+    limits = memory_limits(section, device)
     if device.type == "cuda" and not limits:
         from accelerate.utils import get_max_memory
 
         free = get_max_memory()
         limits = {name: int(_WEIGHTS_SHARE * size) for name, size in free.items()}
     return {"device_map": "sequential", "max_memory": limits, "offload_folder": offload}
+
+
+def placed_on(model: Any) -> dict[str, str]:
+    """Which parts of the model lie on each device, or on disk."""
+    parts: dict[str, list[str]] = {}
+    for name, place in getattr(model, "hf_device_map", {"": model.device}).items():
+        device = f"cuda:{place}" if isinstance(place, int) else str(place)
+        parts.setdefault(device, []).append(name or "the whole model")
+    return {on: names[0] + f" to {names[-1]}" * (len(names) > 1) for on, names in parts.items()}
 
 
 @contextmanager

@@ -29,7 +29,7 @@ class ModelFiles:
         """Of all that the model's own commit, if it has one, does not pin."""
         patterns = [] if self.commit else _SMALL_FILES + _WEIGHTS
         files = sorted({file for pattern in patterns for file in self.folder.glob(pattern)})
-        hashes = {file.name: hash_of(file) for file in files}
+        hashes = {file.name: hash_of(file) for file in files if not file.name.startswith(".")}
         if base := self.base:
             pinned = {"revision": base.commit} if base.commit else base.hashes(hash_of)
             hashes |= {f"{base.name}: {name}": value for name, value in pinned.items()}

@@ -39,7 +39,7 @@ def jittering(anatomy: Anatomy) -> RemovableHandle:
 
     def jitter(module: Any, args: Any, embedded: Tensor) -> Tensor:
         signs = torch.randint(2, embedded.shape, generator=generator).to(embedded.device) * 2 - 1
-        return (embedded.double() * (1 + signs * torch.finfo(embedded.dtype).eps)).to(embedded)
+        return (embedded.float() * (1 + signs * torch.finfo(embedded.dtype).eps)).to(embedded)
 
     handle: RemovableHandle = anatomy.model.get_input_embeddings().register_forward_hook(jitter)
     return handle
@@ -89,7 +89,6 @@ def plain_logits(
 
 
 def _plain_hooks(anatomy: Anatomy, prompt: Encoded, trial: Trials) -> Iterator[RemovableHandle]:
-    """For a trial above layer 0."""
     vector = torch.tensor(trial.vectors[trial.vector[0]] * trial.scale[0], dtype=torch.float32)
 
     def edit(module: Any, args: Any, output: Any = None) -> Any:
@@ -105,5 +104,7 @@ def _plain_hooks(anatomy: Anatomy, prompt: Encoded, trial: Trials) -> Iterator[R
     if trial.mode == "ablation":
         yield anatomy.blocks[0].register_forward_pre_hook(edit)
         yield from (block.register_forward_hook(edit) for block in anatomy.blocks)
+    elif trial.layer == 0:
+        yield anatomy.blocks[0].register_forward_pre_hook(edit)
     else:
         yield anatomy.blocks[trial.layer - 1].register_forward_hook(edit)

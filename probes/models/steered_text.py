@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from probegate.probes.arrays import Arrays, Batches, gathered
+from probegate.probes.arrays import Arrays, Batches, Ints, gathered
+from probegate.probes.memory import backing_off
 from probegate.probes.models.anatomy import Anatomy
-from probegate.probes.models.batching import backing_off, plan_batches, shared_prefix
+from probegate.probes.models.batching import plan_batches, shared_prefix
 from probegate.probes.models.forward import Prefix, Tokens
 from probegate.probes.models.generation import Decoder
 from probegate.probes.models.interventions import Steerer, Trials
@@ -16,12 +17,15 @@ from probegate.probes.models.rendering import Encoded
 JUDGED_TOKENS = 12
 
 
+def padded(outputs: Sequence[Tokens], length: int) -> Ints:
+    """The first so many tokens of each, and -1 after its end."""
+    return np.array([[*row, *[-1] * length][:length] for row in outputs], dtype=np.int32)
+
+
 def steered_completions(decoder: Decoder, trials: Trials) -> Batches:
     """`tokens` (padded with -1), `text` and the hook's log."""
     for chosen, done in Steerer(decoder.anatomy, trials).completions(decoder):
-        tokens = np.full((len(chosen), decoder.max_new_tokens), -1, dtype=np.int32)
-        for row, output in zip(tokens, done.tokens, strict=True):
-            row[: len(output)] = output
+        tokens = padded(done.tokens, decoder.max_new_tokens)
         texts = np.array(list(map(decoder.text, done.tokens)))
         yield chosen, {"tokens": tokens, "text": texts} | done.log
 

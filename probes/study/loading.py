@@ -36,7 +36,7 @@ class StudyFile:
 
     @property
     def name(self) -> str:
-        return self.path.name.removesuffix(".toml").removesuffix(".study")
+        return study_name(self.path)
 
     @property
     def folder(self) -> Path:
@@ -48,6 +48,10 @@ class StudyFile:
         for source in settings["data"]:
             source["path"] = public_name(source["path"])
         return settings
+
+
+def study_name(path: Path) -> str:
+    return path.name.removesuffix(".toml").removesuffix(".study")
 
 
 def load_study(path: str | Path) -> StudyFile:
@@ -69,7 +73,8 @@ def load_study(path: str | Path) -> StudyFile:
 
 def _explain_all(problems: list[ErrorDetails]) -> str:
     # A list whose only entry is wrong is also reported as too short, which misleads.
-    real = [p for p in problems if p["type"] != "too_short" or not p["input"]]
+    inner = {problem["loc"][:-1] for problem in problems}
+    real = [p for p in problems if p["type"] != "too_short" or p["loc"] not in inner]
     return "\n".join(dict.fromkeys(map(_explain, real)))
 
 
@@ -91,6 +96,8 @@ def _explain(problem: ErrorDetails) -> str:
                 f'{_dotted(location[:3])}: use "logistic", "l1", "top_k", "mass_mean", "mlp", or '
                 "the path of weights in a .npy or .safetensors file"
             )
+        case "too_short" if problem["ctx"]["min_length"] > 1:
+            return f"{where}: give at least {problem['ctx']['min_length']} items"
         case "missing":
             return f"{where} is missing"
         case "union_tag_not_found":

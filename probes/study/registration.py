@@ -7,8 +7,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
+from probegate.probes.atomic import write_atomically
 from probegate.probes.errors import StudyError
 from probegate.probes.study.loading import StudyFile
+from probegate.probes.study.privacy import absolute_paths, without_paths
 from probegate.probes.verdicts import Registration
 
 
@@ -41,9 +43,7 @@ def lock_claims(file: StudyFile) -> list[str]:
     for name in new:
         lock.claims[name] = LockedClaim(locked=now, definition=_definition(file, name))
     if new:
-        partial = lock_path(file).with_suffix(".partial")
-        partial.write_text(lock.model_dump_json(indent=1) + "\n", encoding="utf-8")
-        partial.replace(lock_path(file))
+        write_atomically(lock_path(file), (lock.model_dump_json(indent=1) + "\n").encode())
     return new
 
 
@@ -62,6 +62,7 @@ def _definition(file: StudyFile, name: str) -> dict[str, Any]:
 
 
 def changes_since(stored: dict[str, Any], now: dict[str, Any], file: StudyFile) -> list[str]:
+    stored, now = without_paths([stored, now], absolute_paths([stored, now]))
     return _differences(_with_new_defaults(stored, now, file.written), now)
 
 

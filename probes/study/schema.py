@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, StrictBool, StrictInt, model_validator
 
+from probegate.probes.errors import StudyError
 from probegate.probes.study.claims import AnyClaim, Count, FlipClaim, NewTokens, SteeringClaim
 from probegate.probes.study.sites import Section
 from probegate.probes.study.template import Template
@@ -23,6 +24,8 @@ class ModelSection(Template):
         """The model to use and the folder that its name is relative to, given --probe-model."""
         if name is None:
             return self, folder
+        if not name.strip():
+            raise StudyError("--probe-model is empty")
         return self.model_copy(update={"name": name, "revision": None}), Path.cwd()
 
 
