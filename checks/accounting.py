@@ -7,7 +7,7 @@ import numpy as np
 from probegate.fixtures.experiment import Experiment
 from probegate.probes.verdicts import Finding
 
-_MOST_AMBIGUOUS = 0.25
+_MOST_AMBIGUOUS, _MOST_REPEATED = 0.25, 0.5
 
 
 def accounted_for(experiment: Experiment, reason: str, evidence: dict[str, Any]) -> Finding:
@@ -25,6 +25,9 @@ def accounted_for(experiment: Experiment, reason: str, evidence: dict[str, Any])
             f" {len(ambiguous):,} of {len(examples):,} rows are left out because their behaviour "
             f"is ambiguous, such as {examples[ambiguous[0]].place}."
         )
+    if len(grouping.set_aside) > _MOST_REPEATED * len(examples):
+        advice = "Most rows repeat across the declared groups. Group the rows by what they repeat."
+        return Finding("inconclusive", reason, evidence, advice)
     if len(ambiguous) <= _MOST_AMBIGUOUS * len(examples):
         return Finding("pass", reason, evidence)
     advice = (

@@ -17,7 +17,8 @@ def test_behaviour_flips(case: CausalCase) -> Finding:
     """Adding the direction, subtracting it or ablating it flips the behaviour in more prompts than
     random directions do: a paired lower bound above the margin, allowing for the number of
     conditions, with KL on unrelated prompts within max_kl, and p ≤ 0.05 against the best
-    condition of each random direction. Garbled text, or an answer cut short, is no flip. The check
+    condition of each random direction. Garbled text, or an answer cut short, is no flip, and a mean
+    difference must work without its sampling noise too. The check
     fails if every upper bound is below the margin, even with garbled text within max_kl counted
     as flips, and a fitted direction does read the label on held-out rows."""
     case.require_sound_trials()
@@ -48,17 +49,23 @@ def test_behaviour_flips(case: CausalCase) -> Finding:
         reason += (
             f" {rivals} of {claim.random_directions} random directions match it (p = {p:.2g})."
         )
-        if p <= SIGNIFICANCE:
+        clear = case.without_chance(tested[best].condition)
+        case.require_sound_trials()
+        if p > SIGNIFICANCE:
+            advice = against_random_advice(p)
+        elif clear is not None and clear.flipped.mean() <= claim.margin:
+            reason += f" But less its sampling noise, the direction flips {clear.flipped.sum()}."
+            advice = "The lever may be in the direction by chance. More examples would settle it."
+        else:
             return Finding("pass", reason, evidence)
-        advice = against_random_advice(p)
     elif max(gain.lower for gain in gains) > claim.margin or not any(is_gentle):
-        strongest = tested[int(np.argmax([gain.lower for gain in gains]))].condition
+        strongest = rows[int(np.argmax([gain.lower for gain in gains]))]
         remedy = "Smaller alphas would settle it."
-        if strongest.alpha is None:
+        if strongest["alpha"] is None:
             remedy = "An ablation has no strength to lower: try more alphas, or another layer."
         advice = (
-            f"The behaviour flips only where KL exceeds {claim.max_kl:g}, so the effect may be "
-            f"damage. {remedy}"
+            f"{strongest['intervention'].capitalize()} flips {strongest['flips']} prompts, but its "
+            f"KL exceeds {claim.max_kl:g}, so the effect may be damage. {remedy}"
         )
     elif gains[best].estimate <= 0 < row["random_flips"]:
         advice = against_random_advice(1)

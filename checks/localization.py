@@ -5,15 +5,14 @@ import numpy as np
 from probegate.checks.comparisons import Rival, beat_rivals
 from probegate.fixtures.readers import Reader
 from probegate.fixtures.rival_cases import LocalizedCase
-from probegate.probes.fitting.concentration import SIGNIFICANCE
 from probegate.probes.verdicts import Finding, Verdict
 
 
 def test_localization(case: LocalizedCase) -> Finding:
     """The top K coordinates, chosen in-fold, beat 50 random sets of K by the margin, and keep 70%
     (`share`) of a full probe's AUROC above chance, by paired 95% intervals. They also hold more of
-    the class difference than the top K do after random rotations, at p ≤ 0.01. The check fails if
-    one of the intervals lies on the wrong side."""
+    the class difference than the top K do after random rotations, at twice the odds and p ≤ 0.01.
+    The check fails if one of the intervals lies on the wrong side."""
     claim = case.claim
     sets = case.capacity([claim.k])["random"][0]
     spread = case.probing.auroc(sets).std(ddof=1) / np.sqrt(len(sets))  # from drawing only 50
@@ -40,7 +39,7 @@ def test_localization(case: LocalizedCase) -> Finding:
         f"coordinates score {full:.3f}: a surplus of {surplus} over {claim.share:.0%} of that. "
         f"{rotation}"
     )
-    advice = "No few coordinates stand out. Claim that the label is decodable instead."
-    if rotation.p_value > SIGNIFICANCE and decision.verdict is not Verdict.FAIL:
+    advice = "One by one, no few coordinates stand out enough. Claim that it is decodable instead."
+    if not rotation.stands_out and decision.verdict is not Verdict.FAIL:
         decision = replace(decision, verdict=Verdict.INCONCLUSIVE, advice=advice)
     return decision.finding(case, reason, evidence, advice)

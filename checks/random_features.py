@@ -2,7 +2,6 @@ import numpy as np
 
 from probegate.fixtures.case import ProbeCase
 from probegate.probes.fitting.capacity import RANDOM_SETS, capacity_sizes, source_grade
-from probegate.probes.fitting.concentration import SIGNIFICANCE
 from probegate.probes.statistics.intervals import TAIL
 from probegate.probes.study.claims import ProbeClaim
 from probegate.probes.verdicts import Finding
@@ -29,7 +28,7 @@ def test_random_features(case: ProbeCase[ProbeClaim]) -> Finding:
     beats_random = gaps[widest].lower > 0
     rotation = case.concentration(sizes[widest]) if beats_random else None
     signal = "distributed" if beats_random or units >= SMALL_SAMPLE_UNITS else "undetermined"
-    if rotation and rotation.p_value <= SIGNIFICANCE:
+    if rotation and rotation.stands_out:
         signal = "concentrated"
     evidence = {
         "k": sizes,

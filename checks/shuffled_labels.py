@@ -16,6 +16,7 @@ def test_shuffled_labels(case: ProbeCase[ProbeClaim]) -> Finding:
     means = aurocs.mean(axis=1)
     bound = stdtrit(n_shuffles - 1, 1 - FALSE_ALARMS / 2 / n_layers)
     allowed = bound * aurocs.std(axis=1, ddof=1) / np.sqrt(n_shuffles) + 1e-9
+    allowed[means < 0.5] *= 2  # scores are skewed, so t has a long tail here; leaks raise them
     worst = int((np.abs(means - 0.5) / allowed).argmax())
     evidence = {"layers": case.layers, "auroc": means, "allowed_distance": allowed}
     reason = (

@@ -108,12 +108,71 @@ def test_rows_under_one_preamble_are_joined_only_if_labels_follow_it(
     assert leakage(claim)["evidence"]["groups"] == pytest.approx(groups, rel=0.02)
 
 
-def test_a_shared_first_turn_is_set_aside_and_chains_no_rollouts(claim_on, rng):
+@pytest.mark.parametrize(("fixed_label", "dropped"), [(False, 0), (True, 39)])
+def test_a_shared_first_turn_chains_no_rollouts(fixed_label, dropped, claim_on, rng):
+    """It is set aside only if its label could be memorised."""
     texts = ["Hello, how can I help?" if i % 4 == 0 else t for i, t in enumerate(PROMPTS[:160])]
-    columns = {"label": halves(rng, 40).repeat(4), "text": texts, "group": np.arange(160) // 4}
+    labels = halves(rng, 40).repeat(4) | (fixed_label & (np.arange(160) % 4 == 0))
+    columns = {"label": labels, "text": texts, "group": np.arange(160) // 4}
     check = leakage(claim_on(rng.normal(size=(160, 4)), columns))
-    assert (check["evidence"]["groups"], check["evidence"]["repeated_rows_dropped"]) == (40, 39)
-    assert "39 rows are set aside" in check["reason"]
+    assert check["evidence"]["groups"] == 40
+    assert check["evidence"]["repeated_rows_dropped"] == dropped
+    assert ("39 rows are set aside" in check["reason"]) == fixed_label
+
+
+def test_a_claim_cannot_pass_once_most_rows_are_set_aside(claim_on, rng):
+    labels, stock = halves(rng, 500), rng.integers(20, size=500)
+    values, is_stock = encoding(rng, labels, 5), np.arange(500) % 5 > 0
+    values[is_stock], labels[is_stock] = values[5 * stock[is_stock]], labels[5 * stock[is_stock]]
+    claim = claim_on(values, {"label": labels, "group": np.arange(500) // 5})
+    assert check_of(claim, "bootstrap")["verdict"] == "pass"
+    assert claim["verdict"] == leakage(claim)["verdict"] == "inconclusive"
+
+
+def test_batches_of_a_file_that_is_sorted_by_topic_are_held_out_whole(claim_on, rng):
+    values = rng.normal(size=(300, 256)) + 0.5 * rng.normal(size=(20, 256)).repeat(15, axis=0)
+    claim = claim_on(values, {"label": halves(rng, 20).repeat(15), "text": PROMPTS[:300]})
+    assert claim["verdict"] != "pass"
+
+
+def test_unequal_spreads_do_not_localize_a_dense_direction(claim_on, rng):
+    labels = halves(rng, 500)
+    values = rng.normal(size=(500, 400)) * rng.uniform(0.7, 1.4, 400)
+    claim = claim_on(
+        values + np.outer(labels, rng.normal(size=400)) / 3,
+        {"label": labels},
+        {"kind": "localized"},
+    )
+    assert check_of(claim, "localization")["evidence"]["gap"] > 0.1
+    assert claim["verdict"] != "pass"
+
+
+def test_the_baselines_see_how_covariates_interact(claim_on, rng):
+    first, second = rng.normal(size=(2, 400))
+    labels = (first * second > 0).astype(int)
+    columns = {"label": labels, "first": first, "second": second}
+    claim = claim_on(encoding(rng, labels, distance(0.9)), columns, {"kind": "beyond_surface"})
+    assert claim["verdict"] != "pass"
+    assert "(interactions)" in claim["reason"]
+
+
+def test_a_layer_that_carries_over_keeps_generalizes_from_being_refuted(claim_on, rng):
+    labels, sources = halves(rng, 450), np.arange(450) // 150
+    own = rng.normal(size=(450, 8)) + 8 * labels[:, None] * np.eye(8)[sources]
+    layers, keys = np.stack([own, encoding(rng, labels, 2.5)]), {"kind": "generalizes"}
+    check = check_of(claim_on(layers, {"label": labels}, keys, sources), "held_out_sources")
+    assert check["verdict"] == "inconclusive"
+    assert "layer 1 carries over" in check["advice"]
+
+
+def test_a_lever_that_is_in_the_mean_difference_by_chance_is_not_causal(tmp_path):
+    reasons = []
+    for seed in range(4):
+        study = planted_study(tmp_path, "unused_direction", {"c": {"kind": "causal"}}, seed, 300)
+        claim = first_claim(study)
+        assert claim["verdict"] != "pass"
+        reasons.append(claim["reason"])
+    assert any("less its sampling noise" in reason for reason in reasons)
 
 
 def test_turns_of_undeclared_conversations_stay_together(claim_on, rng):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from probegate.probes.arrays import Floats, Ints
-from probegate.probes.data.duplicates import text_points
+from probegate.probes.data.duplicates import text_points, unit_rows
 
 _TESTED_ROWS = 2048
 _LEAST_ROWS = 16
@@ -28,23 +28,19 @@ class FileOrder:
         A file that is sorted by topic drifts in its prompts and so in its activations. There the
         prompts decide, as they do when the study runs the model itself.
         """
-        candidates = [(self._residuals(text_points(texts, True)), _ALIKE_TEXTS)] if texts else []
+        candidates = (
+            [(class_residuals(text_points(texts, True), self.classes), _ALIKE_TEXTS)]
+            if texts
+            else []
+        )
         if points is not None and not (
-            texts and self._reach(self._residuals(text_points(texts, False)), 0)
+            texts and self._reach(class_residuals(text_points(texts, False), self.classes), 0)
         ):
-            residuals = self._residuals(points)
-            lengths = np.linalg.norm(residuals, axis=1, keepdims=True).clip(min=1e-12)
-            candidates.append((residuals / lengths, _ALIKE_VECTORS))
+            candidates.append((unit_rows(class_residuals(points, self.classes)), _ALIKE_VECTORS))
         for residuals, least in candidates:
             if reach := self._reach(residuals, least):
                 return _cut(residuals, reach)
         return np.arange(len(self.classes))
-
-    def _residuals(self, points: Floats) -> Floats:
-        residuals = points.copy()
-        for label in np.unique(self.classes):
-            residuals[self.classes == label] -= points[self.classes == label].mean(axis=0)
-        return residuals
 
     def _reach(self, residuals: Floats, least: float) -> int:
         """A long file is tested twice: at its start, and on rows from all along it."""
@@ -55,6 +51,13 @@ class FileOrder:
                 likeness = _likeness(residuals[rows], self.classes[rows])
                 reaches.append(stride * _leaking_distance(likeness, self.codes[rows], least))
         return max(reaches)
+
+
+def class_residuals(points: Floats, classes: Ints) -> Floats:
+    residuals = points.copy()
+    for label in np.unique(classes):
+        residuals[classes == label] -= points[classes == label].mean(axis=0)
+    return residuals
 
 
 def _likeness(residuals: Floats, classes: Ints) -> Floats:

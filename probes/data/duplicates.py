@@ -7,7 +7,9 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import torch
 from scipy import sparse
+from scipy.cluster.hierarchy import fcluster, ward
 from scipy.sparse.csgraph import connected_components
+from scipy.spatial.distance import squareform
 from scipy.special import gammaincinv
 
 from probegate.probes.arrays import Floats, Ints, random_stream
@@ -118,6 +120,22 @@ def _robustly_scaled(layer: Floats) -> Floats:
     usual = np.quantile(np.abs(sampled - centre), 0.9, axis=0)
     scale = np.where(usual > 0, usual, largest)[largest > 0]
     return np.asarray(np.clip(deviations[:, largest > 0] / scale, -2, 2), dtype=np.float32)
+
+
+def unit_rows(points: Floats) -> Floats:
+    return np.asarray(points / np.linalg.norm(points, axis=1, keepdims=True).clip(min=1e-12))
+
+
+def clusters(points: Floats, count: int) -> Ints:
+    """By Ward's method on the rows' directions. Beyond a sample, rows join the nearest cluster."""
+    every = torch.from_numpy(unit_rows(points))
+    drawn = random_stream(0, "clusters").permutation(len(points))[:_CHUNK_ROWS]
+    distances = squareform(torch.cdist(every[drawn], every[drawn]).double().numpy(), checks=False)
+    numbers = fcluster(ward(distances), count, "maxclust") - 1
+    centres = torch.stack([every[drawn[numbers == each]].mean(0) for each in np.unique(numbers)])
+    found: Ints = torch.cdist(every, centres).argmin(dim=1).numpy()
+    found[drawn] = numbers
+    return found
 
 
 def similar_vector_pairs(points: Floats) -> Ints:

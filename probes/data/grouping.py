@@ -10,11 +10,14 @@ from scipy.special import chdtrc
 
 from probegate.probes.arrays import Bools, Floats, Ints
 from probegate.probes.data import duplicates
-from probegate.probes.data.drift import FileOrder
+from probegate.probes.data.drift import FileOrder, class_residuals
 from probegate.probes.data.sample import Sample, by_first_appearance
 
 _MANY = 12  # a larger cluster may be a shared passage or a topic, and not one item
 _LABELS_FOLLOW = 0.001
+_REGIONS = 40
+_REGIONS_EXPLAIN = 0.15  # of the labels' variance
+_SPREAD = 8  # regions that each class needs, or holding one out would take the class with it
 _ACCOUNTS = {
     "group": "{:,} rows join another of their declared group",
     "copy": "{:,} rows are joined as copies",
@@ -32,6 +35,7 @@ class Grouping:
     groups: Ints
     kept: Bools
     copy_of: Ints  # rows with one number are exact copies
+    regions: Ints | None
     joined: dict[str, Ints]  # pairs, by the reason
     set_aside: Ints  # pairs of a row that is not kept and the one that it repeats
 
@@ -42,6 +46,11 @@ class Grouping:
             if len(pairs):
                 first, second = (places[row] for row in min(pairs.tolist(), key=sorted))
                 text += f" {_ACCOUNTS[reason].format(len(pairs))}, such as {first} with {second}."
+        if self.regions is not None:
+            text += (
+                f" Alike rows tend to share their label, so {self.regions.max() + 1} regions of "
+                "the activations are each held out whole."
+            )
         return text
 
 
@@ -73,7 +82,8 @@ def group_rows(
         joiner.join_blocks(np.array(sources) == source, plain, points if points.size else None)
     joined = {reason: labelled.rows[pairs] for reason, pairs in joiner.joined.items()}
     set_aside = labelled.rows[joiner.set_aside]
-    return Grouping(joiner.groups(), joiner.kept, joiner.copy_of, joined, set_aside)
+    regions = joiner.regions(points) if points.size and not any(declared) else None
+    return Grouping(joiner.groups(), joiner.kept, joiner.copy_of, regions, joined, set_aside)
 
 
 @dataclass
@@ -103,13 +113,13 @@ class _Joiner:
         earlier = np.stack([self.copy_of, np.arange(len(keys))], axis=1)
         clusters = duplicates.join_groups(len(keys), np.concatenate([earlier, pairs]))
         self.copy_of = np.unique(clusters, return_index=True)[1][clusters]
-        self._join("copy", duplicates.join_groups(len(keys), pairs))
+        self._join("copy", duplicates.join_groups(len(keys), pairs), exact=True)
 
     def join_near(self, find_pairs: Callable[[Ints], Ints]) -> None:
         distinct = np.unique(self.copy_of[self.kept])
         centres = np.arange(len(self.kept))
         centres[distinct] = self._near_centres(distinct, find_pairs, self.groups())
-        self._join("near-copy", centres[self.copy_of])
+        self._join("near-copy", centres[self.copy_of], exact=False)
 
     def _near_centres(self, rows: Ints, find_pairs: Callable[[Ints], Ints], units: Ints) -> Ints:
         """Many rows that are alike stay together only if their labels follow them.
@@ -121,17 +131,30 @@ class _Joiner:
         centres = rows[clusters]
         large = np.flatnonzero(np.bincount(clusters) > _MANY)
         members = [np.flatnonzero(clusters == cluster) for cluster in large]
-        codes = [self._codes[rows[at]][np.unique(units[rows[at]], True)[1]] for at in members]
-        for at, follow in zip(members, _labels_follow(codes, self._codes.var(axis=0)), strict=True):
+        follows = self._labels_follow([rows[at] for at in members], units)
+        for at, follow in zip(members, follows, strict=True):
             if not follow:
                 is_whole = len(at) == len(rows)
                 centres[at] = rows if is_whole else self._near_centres(rows[at], find_pairs, units)
         return centres
 
-    def _join(self, reason: str, clusters: Ints) -> None:
+    def _labels_follow(self, clusters: Sequence[Ints], units: Ints) -> Bools:
+        """Which clusters' labels differ from the rest: each by itself, or all others together."""
+        if not clusters:
+            return np.zeros(0, dtype=bool)
+        codes = [self._codes[rows[np.unique(units[rows], True)[1]]] for rows in clusters]
+        excess = np.array([len(each) * each.mean(axis=0) ** 2 for each in codes])
+        excess /= self._codes.var(axis=0)
+        level = _LABELS_FOLLOW / excess.shape[1]
+        alone = chdtrc(1, excess.max(axis=1)) < level / len(clusters)
+        together = chdtrc(max(1, (~alone).sum()), excess[~alone].sum(axis=0).max()) < level
+        return np.asarray(alone | together)
+
+    def _join(self, reason: str, clusters: Ints, exact: bool) -> None:
         """Joins each cluster's rows, but never chains declared groups through a part of each.
 
-        A row that would do so, such as a first turn that many rollouts share, is set aside.
+        Such a part, like a first turn that many rollouts share, stays where it is. Only if it is
+        an exact copy whose label could be memorised is it set aside, in all groups but one.
         """
         rows = np.flatnonzero(self.kept)
         cluster, group = clusters[rows], self._declared_group[rows]
@@ -142,8 +165,12 @@ class _Joiner:
         keeper = np.zeros(len(clusters), dtype=np.int64)
         keeper[cluster[is_part][::-1]] = rows[is_part][::-1]
         bridges = is_part & (group != self._declared_group[keeper[cluster]])
-        self.kept[rows[bridges]] = False
-        repeats = np.stack([rows[bridges], keeper[cluster[bridges]]], axis=1)
+        shared = np.unique(cluster[bridges]) if exact else cluster[:0]
+        members = [rows[cluster == each] for each in shared]
+        leaks = shared[self._labels_follow(members, self._declared_group)]
+        dropped = bridges & np.isin(cluster, leaks)
+        self.kept[rows[dropped]] = False
+        repeats = np.stack([rows[dropped], keeper[cluster[dropped]]], axis=1)
         self.set_aside = np.concatenate([self.set_aside, repeats])
         self._add(reason, rows[~bridges], cluster[~bridges])
 
@@ -163,6 +190,26 @@ class _Joiner:
             blocks = order.blocks(own_texts, None if points is None else points[rows])
             self._add("order", rows, blocks)
 
+    def regions(self, points: Floats) -> Ints | None:
+        """Clusters of alike groups, if they tell much of the label beyond its linear part.
+
+        Rollouts of one task, shuffled and undeclared, are too far apart to be near-copies, yet a
+        probe can remember them. A true signal holds in a region that the probe never saw.
+        """
+        groups, classes = self.groups(), self.sample.class_of_row
+        firsts = np.unique(groups, return_index=True)[1]
+        if len(firsts) < 2 * _REGIONS:
+            return None
+        residuals = class_residuals(points[firsts], classes[firsts])
+        found = duplicates.clusters(residuals, _REGIONS)
+        members = [firsts[found == region] for region in range(found.max() + 1)]
+        explained = sum(len(at) * self._codes[at].mean(axis=0) ** 2 for at in members)
+        by_chance = len(members) / len(firsts)
+        share = (explained / len(firsts) / self._codes.var(axis=0)).max() - by_chance
+        spread = np.bincount(np.unique([classes[firsts], found], axis=1)[0]).min()
+        is_needed = share > _REGIONS_EXPLAIN and self._labels_follow(members, groups).any()
+        return by_first_appearance(found[groups]) if is_needed and spread >= _SPREAD else None
+
 
 def _unchained(count: int, pairs: Ints) -> Ints:
     """A centre for each row. In a large cluster, rows must be like the centre itself."""
@@ -177,14 +224,3 @@ def _unchained(count: int, pairs: Ints) -> Ints:
             members = members[is_free[members]]
             centres[members], is_free[members] = row, False
     return np.asarray(centres)
-
-
-def _labels_follow(clusters: Sequence[Floats], variances: Floats) -> Bools:
-    """Which clusters' labels differ from the rest: each by itself, or all the others together."""
-    if not clusters:
-        return np.zeros(0, dtype=bool)
-    excess = np.array([len(codes) * codes.mean(axis=0) ** 2 / variances for codes in clusters])
-    level = _LABELS_FOLLOW / len(variances)
-    alone = chdtrc(1, excess.max(axis=1)) < level / len(clusters)
-    together = chdtrc(max(1, (~alone).sum()), excess[~alone].sum(axis=0).max()) < level
-    return np.asarray(alone | together)

@@ -24,15 +24,21 @@ class Sample:
     targets: Floats  # [outputs, rows]
     groups: Ints  # numbered in order of first appearance
     classes: tuple[str, ...]
+    regions: Ints | None = None  # of alike groups, which are held out and resampled together
     joined: str = ""  # why there are fewer groups than rows, for messages
 
     @property
     def is_continuous(self) -> bool:
         return not self.classes
 
+    @property
+    def wholes(self) -> Ints:
+        """What no split parts."""
+        return self.groups if self.regions is None else self.regions
+
     @cached_property
     def fingerprint(self) -> str:
-        arrays = (self.rows, self.targets, self.groups)
+        arrays = (self.rows, self.targets, self.groups, self.wholes)
         return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
 
     @cached_property
@@ -58,12 +64,12 @@ class Sample:
 
     def deal(self, shares: list[float], seed: int) -> Ints:
         strata = by_first_appearance(self.class_of_row)
-        return splits.assign_folds(strata, self.groups, shares, random_stream(seed, "folds"))
+        return splits.assign_folds(strata, self.wholes, shares, random_stream(seed, "folds"))
 
     def subset(self, rows: Ints) -> "Sample":
         groups = by_first_appearance(self.groups[rows])
         targets = np.ascontiguousarray(self.targets[:, rows])
-        return replace(self, rows=self.rows[rows], targets=targets, groups=groups)
+        return replace(self, rows=self.rows[rows], targets=targets, groups=groups, regions=None)
 
     def require_units(self) -> None:
         if self.rarer_units < splits.MIN_FOLDS:
@@ -77,7 +83,7 @@ class Sample:
     def split(self, scheme: str, seed: int) -> splits.Split:
         self.require_units()
         is_large = len(self.rows) >= _HOLDOUT_MIN_ROWS and self.rarer_units >= _HOLDOUT_MIN_UNITS
-        if scheme == "holdout" or (scheme == "auto" and is_large):
+        if scheme == "holdout" or (scheme == "auto" and is_large and self.regions is None):
             return splits.holdout(self.deal([0.7, 0.15, 0.15], seed))
         n_folds = min(splits.MAX_FOLDS, self.rarer_units)
         return splits.nested_cross_validation(self.deal([1 / n_folds] * n_folds, seed))

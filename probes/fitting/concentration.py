@@ -8,7 +8,8 @@ from probegate.probes.arrays import Floats, random_stream
 from probegate.probes.fitting.positive_control import standardised
 from probegate.probes.statistics.permutation import p_value
 
-SIGNIFICANCE = 0.01
+_SIGNIFICANCE = 0.01
+_LEAST_ODDS = 2  # coordinates of unequal spread alone make a dense direction a little uneven
 _ROTATIONS = 999
 
 
@@ -19,6 +20,12 @@ class Concentration:
     share: float
     rotated_share: float
     p_value: float
+
+    @property
+    def stands_out(self) -> bool:
+        share, rotated = self.share, self.rotated_share
+        is_large = share * (1 - rotated) >= _LEAST_ODDS * rotated * (1 - share)
+        return is_large and self.p_value <= _SIGNIFICANCE
 
     def evidence(self) -> dict[str, float]:
         return {

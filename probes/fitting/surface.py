@@ -59,6 +59,9 @@ def surface_baselines(probing: Probing, dataset: Dataset, thorough: bool) -> dic
     found = {name: {"scores": _bag_scores(probing, bag, thorough)} for name, bag in bags.items()}
     for name, table in tables.items():
         found[name] = _read(probing, table, table if thorough else None)
+    if thorough and sum(name.startswith("covariate") for name in tables) > 1:
+        together = np.hstack([table.values for table in tables.values()])
+        found["interactions"] = _read(probing, _Table(together, Probe("mlp", (10.0,))), None)
     if prompts and thorough:
         cues = presence(list(map(cues_of, prompts)))
         for name, probe in _CUE_PROBES.items():

@@ -79,8 +79,9 @@ class Bootstrap:
         groups = by_first_appearance(sample.groups[scored])
         classes = np.zeros_like(groups) if sample.is_continuous else sample.class_of_row[scored]
         rng = random_stream(seed, "bootstrap")
-        counts = _resample_groups(groups, by_first_appearance(classes), resamples, rng)
-        self._weights = torch.from_numpy(counts)[groups]  # [rows, 1 + resamples]
+        wholes = by_first_appearance(sample.wholes[scored])
+        counts = _resample_groups(wholes, by_first_appearance(classes), resamples, rng)
+        self._weights = torch.from_numpy(counts)[wholes]  # [rows, 1 + resamples]
         self._pairs = self._count_ordered(self._targets)
         sizes = [effective_units(groups[classes == c]) for c in np.unique(classes)]
         self.units = (min(sizes), sum(sizes) - min(sizes) if len(sizes) > 1 else sizes[0])

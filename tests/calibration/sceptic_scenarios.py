@@ -142,6 +142,14 @@ def rollouts(rng, n):
     return Planted(values, {"label": halves(rng, n // 6).repeat(6)})
 
 
+@scenario("decodable", "none", 300)
+def shuffled_rollouts(rng, n):
+    """undeclared rollouts of 10, shuffled"""
+    task = rng.permutation(n) // 10
+    values = 0.55 * rng.normal(size=(n // 10, 256))[task] + rng.normal(size=(n, 256))
+    return Planted(values, {"label": task % 2})
+
+
 @scenario("decodable", "none", 200)
 def twin_classes(rng, n):
     """two of four classes are the same"""
