@@ -130,8 +130,11 @@ def test_a_claim_cannot_pass_once_most_rows_are_set_aside(claim_on, rng):
 
 
 def test_batches_of_a_file_that_is_sorted_by_topic_are_held_out_whole(claim_on, rng):
-    values = rng.normal(size=(300, 256)) + 0.5 * rng.normal(size=(20, 256)).repeat(15, axis=0)
-    claim = claim_on(values, {"label": halves(rng, 20).repeat(15), "text": PROMPTS[:300]})
+    values = rng.normal(size=(300, 256)) + 0.4 * rng.normal(size=(20, 256)).repeat(15, axis=0)
+    texts = [f"On subject {row // 50 * 1111}: {text}" for row, text in enumerate(PROMPTS[:300])]
+    claim = claim_on(values, {"label": halves(rng, 20).repeat(15), "text": texts})
+    assert leakage(claim)["evidence"]["groups"] > 290
+    assert "regions of the activations are each held out whole" in leakage(claim)["reason"]
     assert claim["verdict"] != "pass"
 
 

@@ -23,24 +23,27 @@ class FileOrder:
     codes: Floats  # [rows, outputs]: the centred labels
 
     def blocks(self, texts: Sequence[str], points: Floats | None) -> Ints:
-        """A block number for each row; without drift, each has its own.
+        """Rows that count as one item. Without drift, each has a number of its own.
 
         A file that is sorted by topic drifts in its prompts and so in its activations. There the
-        prompts decide, as they do when the study runs the model itself.
+        prompts decide what is one item, as they do when the study runs the model itself.
         """
-        candidates = (
-            [(class_residuals(text_points(texts, True), self.classes), _ALIKE_TEXTS)]
-            if texts
-            else []
-        )
-        if points is not None and not (
-            texts and self._reach(class_residuals(text_points(texts, False), self.classes), 0)
-        ):
-            candidates.append((unit_rows(class_residuals(points, self.classes)), _ALIKE_VECTORS))
-        for residuals, least in candidates:
-            if reach := self._reach(residuals, least):
-                return _cut(residuals, reach)
-        return np.arange(len(self.classes))
+        if texts:
+            rare = class_residuals(text_points(texts, only_rare=True), self.classes)
+            if reach := self._reach(rare, _ALIKE_TEXTS):
+                return _cut(rare, reach)
+        if points is None or (texts and self._prompts_drift(texts)):
+            return np.arange(len(self.classes))
+        return self.stretches(points, len(points))
+
+    def stretches(self, points: Floats, longest_reach: int) -> Ints:
+        """Runs of alike activations."""
+        residuals = unit_rows(class_residuals(points, self.classes))
+        reach = min(self._reach(residuals, _ALIKE_VECTORS), longest_reach)
+        return _cut(residuals, reach) if reach else np.arange(len(points))
+
+    def _prompts_drift(self, texts: Sequence[str]) -> bool:
+        return self._reach(class_residuals(text_points(texts, False), self.classes), 0) > 0
 
     def _reach(self, residuals: Floats, least: float) -> int:
         """A long file is tested twice: at its start, and on rows from all along it."""

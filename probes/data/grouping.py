@@ -12,12 +12,13 @@ from probegate.probes.arrays import Bools, Floats, Ints
 from probegate.probes.data import duplicates
 from probegate.probes.data.drift import FileOrder, class_residuals
 from probegate.probes.data.sample import Sample, by_first_appearance
+from probegate.probes.data.splits import MIN_FOLDS
 
 _MANY = 12  # a larger cluster may be a shared passage or a topic, and not one item
 _LABELS_FOLLOW = 0.001
 _REGIONS = 40
 _REGIONS_EXPLAIN = 0.15  # of the labels' variance
-_SPREAD = 8  # regions that each class needs, or holding one out would take the class with it
+_FEWEST_STRETCHES = 16
 _ACCOUNTS = {
     "group": "{:,} rows join another of their declared group",
     "copy": "{:,} rows are joined as copies",
@@ -78,11 +79,15 @@ def group_rows(
         return np.concatenate(pairs)
 
     joiner.join_near(near_pairs)
-    for source in sorted(set(sources)):
-        joiner.join_blocks(np.array(sources) == source, plain, points if points.size else None)
+    files = [np.array(sources) == source for source in sorted(set(sources))]
+    for in_file in files:
+        joiner.join_blocks(in_file, plain, points if points.size else None)
     joined = {reason: labelled.rows[pairs] for reason, pairs in joiner.joined.items()}
     set_aside = labelled.rows[joiner.set_aside]
-    regions = joiner.regions(points) if points.size and not any(declared) else None
+    regions = None
+    if points.size and all(name is None for name in declared):
+        regions = joiner.stretches(files, points) if plain else None
+        regions = joiner.clusters(points) if regions is None else regions
     return Grouping(joiner.groups(), joiner.kept, joiner.copy_of, regions, joined, set_aside)
 
 
@@ -179,19 +184,36 @@ class _Joiner:
         new = pairs[groups[pairs[:, 0]] != groups[pairs[:, 1]]]
         self.joined[reason] = np.concatenate([self.joined.get(reason, new[:0]), new])
 
-    def join_blocks(self, in_source: Bools, texts: Sequence[str], points: Floats | None) -> None:
+    def _in_file_order(self, in_file: Bools) -> tuple[Ints, FileOrder]:
         """Each group stands at its first row. A declared one is the user's word, and stays out."""
-        rows = np.flatnonzero(in_source & self.kept & ~self._is_declared)
+        rows = np.flatnonzero(in_file & self.kept & ~self._is_declared)
         rows = rows[np.argsort(self.sample.rows[rows])]
         rows = rows[np.sort(np.unique(self.groups()[rows], return_index=True)[1])]
+        return rows, FileOrder(self.sample.class_of_row[rows], self._codes[rows])
+
+    def join_blocks(self, in_file: Bools, texts: Sequence[str], points: Floats | None) -> None:
+        rows, order = self._in_file_order(in_file)
         if len(rows):
-            order = FileOrder(self.sample.class_of_row[rows], self._codes[rows])
             own_texts = [texts[row] for row in rows.tolist() if texts]
             blocks = order.blocks(own_texts, None if points is None else points[rows])
             self._add("order", rows, blocks)
 
-    def regions(self, points: Floats) -> Ints | None:
-        """Clusters of alike groups, if they tell much of the label beyond its linear part.
+    def stretches(self, files: Sequence[Bools], points: Floats) -> Ints | None:
+        """Regions along files that are sorted by topic, and could hide drift of other kinds."""
+        groups, pairs = self.groups(), []
+        for rows, order in map(self._in_file_order, files):
+            stretches = order.stretches(points[rows], len(rows) // _FEWEST_STRETCHES)
+            pairs.append(groups[rows[duplicates.equal_pairs(stretches.tolist())]])
+        regions = duplicates.join_groups(groups.max() + 1, np.concatenate(pairs))[groups]
+        return self._if_spread(regions, MIN_FOLDS + 1) if sum(map(len, pairs)) else None
+
+    def _if_spread(self, regions: Ints, least: int) -> Ints | None:
+        """Holding out a region must not take most of a class with it."""
+        spread = np.bincount(np.unique([self.sample.class_of_row, regions], axis=1)[0])
+        return by_first_appearance(regions) if spread[spread > 0].min() >= least else None
+
+    def clusters(self, points: Floats) -> Ints | None:
+        """Regions of alike groups, if they tell much of the label beyond its linear part.
 
         Rollouts of one task, shuffled and undeclared, are too far apart to be near-copies, yet a
         probe can remember them. A true signal holds in a region that the probe never saw.
@@ -206,9 +228,8 @@ class _Joiner:
         explained = sum(len(at) * self._codes[at].mean(axis=0) ** 2 for at in members)
         by_chance = len(members) / len(firsts)
         share = (explained / len(firsts) / self._codes.var(axis=0)).max() - by_chance
-        spread = np.bincount(np.unique([classes[firsts], found], axis=1)[0]).min()
         is_needed = share > _REGIONS_EXPLAIN and self._labels_follow(members, groups).any()
-        return by_first_appearance(found[groups]) if is_needed and spread >= _SPREAD else None
+        return self._if_spread(found[groups], _REGIONS // 5) if is_needed else None
 
 
 def _unchained(count: int, pairs: Ints) -> Ints:

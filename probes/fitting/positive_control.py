@@ -34,6 +34,10 @@ class Recovery:
         perfect = 0.5 + 0.5 * (found[-1] - 0.5) / (sizes[-1] - 0.5)
         return cls(np.r_[0.5, sizes, 1] + steps, np.r_[0.5, found, perfect] + steps)
 
+    @property
+    def is_of_constant(self) -> bool:
+        return len(self.planted) == 2
+
     def read_at(self, size: float) -> float:
         return float(np.interp(size, self.planted, self.recovered))
 
