@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: check test test-oldest lint bench
+.PHONY: check test test-oldest test-cards lint bench gpu
 
 check: $(READY)
 	$(BIN)/pytest -m refusal_probes
@@ -22,6 +22,21 @@ build/oldest: pyproject.toml | $(READY)
 
 bench: $(READY)
 	$(BIN)/pytest benchmarks -n0 -s
+
+# The tests of what must hold on a GPU, on one simulated card and then on two.
+SIMULATED := HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -p tests.simulated_cuda -m cuda
+test-cards: $(READY)
+	SIMULATED_CARDS=1 $(SIMULATED) -n 2 tests/test_cards.py tests/test_capture.py tests/test_interventions.py \
+		tests/test_scale.py -k "cards or offloaded or llama or qwen3_5"
+	SIMULATED_CARDS=2 $(SIMULATED) tests/test_cards.py -k verdicts
+
+# Offline, in an environment that already holds probegate and a torch build for the card.
+gpu: export HF_HUB_OFFLINE=1
+gpu: PYTHON = $(firstword $(wildcard $(BIN)/python) python3)
+gpu:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch sees no CUDA GPU'"
+	timeout 240 $(PYTHON) -m pytest tests -m "cuda and not download" -n 8
+	timeout 340 $(PYTHON) -m pytest benchmarks -n0 -k "not (lmprobe or memory_and_capture or study_speed)"
 
 # mypy and import-linter cannot follow the folder mapping, so they read the installed layout.
 lint: $(READY)

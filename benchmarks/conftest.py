@@ -3,6 +3,9 @@
 import time
 
 import pytest
+import torch
+
+from probegate.probes import hardware
 
 _RATIOS = pytest.StashKey[list]()
 
@@ -27,8 +30,15 @@ def versus(benchmark, request):
     return compare
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
-    for name, mine, theirs, target in config.stash.get(_RATIOS, []):
-        terminalreporter.write_line(
-            f"{name}: {mine:.2f} s against {theirs:.2f} s = {theirs / mine:.1f}x (target {target}x)"
-        )
+    """A table for docs/speed.md."""
+    if ratios := config.stash.get(_RATIOS, []):
+        machine = hardware.describe(hardware.choose_device())
+        lines = [f"On {machine['device']} ({machine['name']}), torch {torch.__version__}:", ""]
+        lines += ["| benchmark | probegate | baseline | ratio | target |", "|---" * 5 + "|"]
+        lines += [
+            f"| {name} | {mine:.2f} s | {theirs:.2f} s | {theirs / mine:.1f}x | {target}x |"
+            for name, mine, theirs, target in ratios
+        ]
+        terminalreporter.write_line("\n".join(lines))

@@ -13,6 +13,9 @@ from tests.studies import QUICK, distinct_texts, model_study, write_csv
 from tests.tiny_models import tiny_model
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")
+needs_large_card = pytest.mark.skipif(
+    not torch.cuda.is_available() or torch.cuda.mem_get_info()[1] < 70e9, reason="no card of 70 GB"
+)
 HYBRID_27B = {
     "vocab_size": 248_320,
     "hidden_size": 5120,
@@ -48,7 +51,7 @@ HOLLOW = inputs.QWEN_1_5B | {
             HYBRID_27B,
             240,
             {"kind": "inert", "layer": 56},
-            marks=needs_cuda,
+            marks=needs_large_card,
             id="27B",
         ),
         pytest.param(

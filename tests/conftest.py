@@ -27,6 +27,16 @@ def private_cache(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def no_checks_of_earlier_tests(monkeypatch):
+    monkeypatch.setattr("probegate.checks.own_checks.registered", {})
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    monkeypatch.setattr("probegate.reports.figures.draw_all", lambda claims: [{} for _ in claims])
+
+
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     from tests.tiny_models import save_tiny_model

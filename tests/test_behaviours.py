@@ -59,7 +59,7 @@ def test_a_judge_answers_as_a_plain_forward_pass_would(tmp_path, tiny_llama):
         [*tiny.PROMPTS, "<think>Hm", "?!"],
         tiny.tiny_model(max_position_embeddings=2048, seed=2),
     )
-    experiment.judge._load = lambda: model
+    experiment.judge._load = lambda placement: model
     yes, no = experiment.judge.tokenizer.convert_tokens_to_ids(["Y", "N"])
     expected = []
     for prompt in judging.questions(experiment.judge.renderer, texts[:-2]):

@@ -138,7 +138,7 @@ def test_pruning_removes_what_is_idle_and_nothing_else(
     for study in (kept, idle):
         probegate.run(study)
     (private_cache / "activations" / "mine.npz").write_text("the user's")
-    (private_cache / "audits" / f"{'0' * 32}.{'1' * 32}.partial").write_text("from a killed run")
+    (private_cache / "audits" / f".{'0' * 32}.probegate-partial").write_text("from a killed run")
     for path in private_cache.rglob("*"):
         os.utime(path, (0, time.time() - 40 * 24 * 3600))
     probegate.run(kept)
@@ -155,7 +155,7 @@ def test_pruning_removes_what_is_idle_and_nothing_else(
         probegate.run(study)
     assert captured == [64, 64, 64]
     assert main(["cache", "--prune", "0"]) == 0
-    left = [f.name for f in private_cache.rglob("*") if f.is_file() and f.name != "running.lock"]
+    left = [f.name for f in private_cache.rglob("*") if f.is_file() and f.stem != "running"]
     assert left == ["mine.npz"]
 
 

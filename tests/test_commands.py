@@ -13,15 +13,12 @@ from probegate import scaffold
 from probegate.cli import main
 from probegate.probes.models import loading
 from probegate.probes.study.loading import load_study
+from probegate.verification import read_report
 from tests.studies import QUICK, array_study, model_study, planted_arrays
 from tests.tiny_models import save_tiny_model
 
 ROOT = Path(__file__).parent.parent
-
-
-@pytest.fixture(autouse=True)
-def no_figures(monkeypatch):
-    monkeypatch.setattr("probegate.reports.figures.draw_all", lambda claims: [{} for _ in claims])
+pytestmark = pytest.mark.usefixtures("no_figures")
 
 
 def replace_in(path, old, new):
@@ -133,7 +130,7 @@ def test_changed_activations_a_red_report_and_no_report(tmp_path, capsys):
     np.save(tmp_path / "acts.npy", rows[:1])
     assert verify(tmp_path, capsys) == (1, "NOT VERIFIED\n- x: acts.npy has changed\n")
     probegate.run(tmp_path / "x.study.toml", report=tmp_path / "probe-report")
-    assert "claim x/d is not green: fail" in verify(tmp_path, capsys)[1]
+    assert "claim x/d is not green" in verify(tmp_path, capsys)[1]
 
 
 def test_changes_after_locking_show_in_every_report(tmp_path, capsys):
@@ -181,8 +178,15 @@ def test_the_workflows_pass_actionlint_and_ours_is_the_starter(tmp_path):
 def test_what_earlier_releases_stored_still_opens(archive, tmp_path, capsys):
     """Each archive holds a study, its lock, and the report and probe that the release wrote."""
     shutil.unpack_archive(archive, tmp_path)
-    assert main(["verify", str(tmp_path / "report")]) == 0
-    assert "and unchanged since" in capsys.readouterr().out
+    assert main(["verify", str(tmp_path / "report")]) == 1
+    assert capsys.readouterr().out.endswith(
+        "other rules than this probegate's, and needs a new run\n"
+    )
+    assert read_report(tmp_path / "report").claims[0].checks[-1].evidence["auroc"] > 0.9
     probe = probegate.load_probe(tmp_path / "report" / "probes" / "x.d.json")
     assert probe.decide(probe.score_activations([[-3] * 4, [5] * 4])) == ["skip", "proceed"]
-    assert probegate.run(tmp_path / "x.study.toml").claims[0].registration.changes == []
+    # Without a manifest, nothing shows that the old files are probegate's to replace.
+    folder = tmp_path / ("report" if (tmp_path / "report/.probegate-files").exists() else "new")
+    again = probegate.run(tmp_path / "x.study.toml", report=folder)
+    assert [claim.registration.changes for claim in again.claims] == [[]] * len(again.claims)
+    assert main(["verify", str(folder)]) == 0

@@ -26,8 +26,7 @@ def test_study_files_load(text, tmp_path):
     assert load_study(tmp_path / "x.study.toml").study.claims
 
 
-def test_the_python_api_and_checks_of_ones_own(pytester, run, monkeypatch):
-    monkeypatch.setattr(registry, "_registered", {kind: {} for kind in registry.KINDS})
+def test_the_python_api_and_checks_of_ones_own(pytester, run):
     exec("\n".join(blocks(ROOT / "docs" / "python.md", "python")), {})
     for code in blocks(ROOT / "docs" / "own-checks.md", "python"):
         (pytester.path / "demo" / code.split()[1]).write_text(code)

@@ -6,9 +6,12 @@ import re
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import cross_val_score
 
 import probegate
 from probegate.probes.study.loading import load_study
@@ -73,9 +76,13 @@ def test_the_audit_script(shared_data, tmp_path):
     """Even on random weights, the wrong index gives layer 0 a signal that it does not have."""
     model = save_tiny_model(tmp_path / "model")
     runpy.run_path(str(EXAMPLES / "audit" / "wrong_index.py"))["main"](model, shared_data, tmp_path)
-    wrong, right = (
-        check_of(first_claim(tmp_path / f"{name}_index.study.toml"), "layer_sweep")["evidence"]
-        for name in ("wrong", "right")
+    labels = np.loadtxt(tmp_path / "prompts.csv", str, delimiter=",", quotechar='"', comments=None)
+    wrong = np.load(tmp_path / "wrong_index.npy")[0]
+    assert (
+        cross_val_score(LogisticRegression(), wrong, labels[1:, 1], scoring="roc_auc").mean() > 0.65
     )
-    assert wrong["auroc"][0] > 0.65
-    assert right["auroc"][0] == 0.5
+    claim = first_claim(tmp_path / "wrong_index.study.toml")
+    assert claim["verdict"] == "inconclusive"
+    assert "joined as copies" in claim["reason"]
+    right = check_of(first_claim(tmp_path / "right_index.study.toml"), "layer_sweep")
+    assert right["evidence"]["auroc"][0] == 0.5

@@ -119,10 +119,10 @@ def test_the_capacity_sweep_equals_separate_fits_on_each_folds_own_scaling(kind,
     choices, sizes = [(0, 1.0), (1, 1.0), (0, 1.0), (0, 0.01), (0, 1.0)], [5, 60]
     found = capacity_sweep(probing, layers, choices, sizes)
 
-    draws = random_stream(0, "random features")
-    for size, k in enumerate(sizes):
-        sets = [draws.choice(90, k, replace=False) for _ in range(50)]
-        for train, (layer, c) in zip(probing.split.outer_trainings, choices, strict=True):
+    for train, (layer, c) in zip(probing.split.outer_trainings, choices, strict=True):
+        draws, alive = random_stream(0, "random features"), np.flatnonzero(views[layer].std(0))
+        for size, k in enumerate(sizes):
+            sets = [draws.choice(alive, k, replace=False) for _ in range(50)]
             x = StandardScaler().fit(views[layer][train]).transform(views[layer].astype(float))
             known, y = x[train], labels[train]
             gaps = np.abs(known[y == 1].mean(axis=0) - known[y == 0].mean(axis=0))

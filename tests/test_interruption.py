@@ -84,7 +84,7 @@ def test_kills_in_every_stage_cost_one_batch_each_and_change_nothing(tmp_path):
     )
     assert [claim["verdict"] for claim in expected] == ["pass"] * 3
     assert_same_results(found, expected)
-    torn = {file.relative_to(tmp_path).parts[1] for file in tmp_path.rglob("*.partial")}
+    torn = {file.relative_to(tmp_path).parts[1] for file in tmp_path.rglob("*-partial")}
     assert torn >= {"activations", "completions", "measurements", "steering"}
     once, resumed = (batches_computed(tmp_path / f"{name}.log") for name in ("whole", "killed"))
     # A batch of completions is stored with its activations, and so is noted twice.
@@ -105,7 +105,7 @@ def test_a_full_disk_is_named_and_what_was_finished_is_kept(tmp_path, monkeypatc
         patch.setattr(Path, "write_bytes", cramped)
         with pytest.raises(probegate.StudyError, match="No space left on device"):
             probegate.run(study)
-    assert list(private_cache.rglob("*.partial")) == []
+    assert list(private_cache.rglob("*-partial")) == []
 
     def only_new_work(file, content, write=cache_files.write):
         assert not {"activations", "completions"} & set(file.parts)

@@ -1,6 +1,7 @@
 """Models as users bring them: from disk, as adapters, and through `probegate check-model`."""
 
 import json
+import re
 import shutil
 from contextlib import nullcontext
 
@@ -91,7 +92,7 @@ def test_a_changed_base_meets_no_old_result_and_fails_verification(adapter, tmp_
     tiny.save_tiny_model(adapter / "base", seed=1)
     assert np.abs(last_layer(study) - before).max() > 0.1
     assert main(["verify", str(tmp_path / "report")]) == 1
-    assert "base: model.safetensors has changed" in capsys.readouterr().out
+    assert re.search(r"base \(\w+\): model.safetensors has changed", capsys.readouterr().out)
 
 
 def lose_some_weights(adapter, monkeypatch):

@@ -7,7 +7,6 @@ import sys
 import pytest
 
 import probegate
-from probegate.checks import registry
 from tests.studies import QUICK, array_study, model_study, planted_arrays
 
 DECODABLE = {"kind": "decodable"} | QUICK
@@ -18,11 +17,6 @@ MARKS = 'marks = ["refusal_probes", "mine"]'
 @pytest.fixture
 def study(pytester):
     return array_study(pytester.path, *planted_arrays(), {"d": DECODABLE, "r": REFUTED}, MARKS)
-
-
-@pytest.fixture(autouse=True)
-def own_registry(monkeypatch):
-    monkeypatch.setattr(registry, "_registered", {kind: {} for kind in registry.KINDS})
 
 
 def report_in(pytester, folder="probe-report"):

@@ -17,12 +17,15 @@ class MlpFit:
     outer: Tensor  # [problems, 1, fits, 1 + units], likewise
 
     def scores(self, points: Tensor) -> Tensor:
-        return self.logits(points if self.basis is None else points @ self.basis).detach()
+        return self.logits(self.hidden(points if self.basis is None else points @ self.basis))
 
-    def logits(self, points: Tensor) -> Tensor:
-        hidden = torch.baddbmm(self.inner[:, -1:], points, self.inner[:, :-1]).relu_()
-        by_fit: Tensor = hidden.unflatten(2, (-1, HIDDEN_UNITS))
-        return ((by_fit * self.outer[..., :-1]).sum(dim=3) + self.outer[..., -1]).mT
+    def hidden(self, points: Tensor) -> Tensor:
+        """[problems, points, fits, units]"""
+        values = torch.baddbmm(self.inner[:, -1:], points, self.inner[:, :-1]).relu_()
+        return values.view(*values.shape[:2], -1, HIDDEN_UNITS)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return ((hidden * self.outer[..., :-1]).sum(dim=3) + self.outer[..., -1]).mT
 
 
 def fit_mlp(
@@ -43,19 +46,18 @@ def fit_mlp(
     # Steps are scaled to the features' strongest direction, which correlation can make huge.
     strongest = torch.linalg.matrix_norm(points, 2)[:, None, None] ** 2 / n_rows
     inner_rate = _LEARNING_RATE * (4 / strongest).clamp(max=1)
-    with torch.inference_mode(False), torch.enable_grad():
-        inner = start.repeat(1, 1, n_fits).requires_grad_()
-        outer = features.new_zeros(n_problems, 1, n_fits, HIDDEN_UNITS + 1).requires_grad_()
-        fit, decay = MlpFit(basis, inner, outer), 1 / (c * n_rows)
-        velocities = [torch.zeros_like(inner), torch.zeros_like(outer)]
-        rates = [inner_rate, _LEARNING_RATE]
-        for _ in range(steps or _STEPS):
-            logits = fit.logits(points)
-            errors = (logits.detach().sigmoid() - labels) * weights / n_rows
-            gradients = torch.autograd.grad(logits, [inner, outer], errors)
-            for values, gradient, velocity, rate in zip(
-                (inner.data, outer.data), gradients, velocities, rates, strict=True
-            ):
-                velocity.mul_(0.9).add_(gradient.add_(values, alpha=decay))
-                values.sub_(rate * velocity)
+    outer = features.new_zeros(n_problems, 1, n_fits, HIDDEN_UNITS + 1)
+    fit, decay = MlpFit(basis, start.repeat(1, 1, n_fits), outer), 1 / (c * n_rows)
+    parts = [(fit.inner, inner_rate), (fit.outer, _LEARNING_RATE)]
+    velocities = [torch.zeros_like(values) for values, _ in parts]
+    for _ in range(steps or _STEPS):
+        hidden = fit.hidden(points)
+        errors = ((fit.logits(hidden).sigmoid() - labels) * weights / n_rows).mT[..., None]
+        back = (errors * outer[..., :-1]).mul_(hidden > 0).flatten(2)
+        gradients = [
+            torch.cat([points.mT @ back, back.sum(1, keepdim=True)], dim=1),
+            torch.cat([(errors * hidden).sum(1), errors.sum(1)], dim=2)[:, None],
+        ]
+        for (values, rate), gradient, velocity in zip(parts, gradients, velocities, strict=True):
+            values.sub_(rate * velocity.mul_(0.9).add_(gradient.add_(values, alpha=decay)))
     return fit

@@ -100,6 +100,7 @@ def untrained_model(files: ModelFiles, dtype: str, placement: dict[str, Any], se
         return model.to(placement["device_map"])
     blocks = list(model._no_split_modules or [])
     plan = infer_auto_device_map(model, placement["max_memory"], no_split_module_classes=blocks)
+    plan = {part: _device_name(place) for part, place in plan.items()}
     return dispatch_model(model, plan, offload_dir=placement["offload_folder"])
 
 
@@ -136,9 +137,12 @@ def placed_on(model: Any) -> dict[str, str]:
     """Which parts of the model lie on each device, or on disk."""
     parts: dict[str, list[str]] = {}
     for name, place in getattr(model, "hf_device_map", {"": model.device}).items():
-        device = f"cuda:{place}" if isinstance(place, int) else str(place)
-        parts.setdefault(device, []).append(name or "the whole model")
+        parts.setdefault(_device_name(place), []).append(name or "the whole model")
     return {on: names[0] + f" to {names[-1]}" * (len(names) > 1) for on, names in parts.items()}
+
+
+def _device_name(place: object) -> str:
+    return f"cuda:{place}" if isinstance(place, int) else str(place)
 
 
 @contextmanager

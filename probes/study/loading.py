@@ -73,7 +73,7 @@ def load_study(path: str | Path) -> StudyFile:
 
 def _explain_all(problems: list[ErrorDetails]) -> str:
     # A list whose only entry is wrong is also reported as too short, which misleads.
-    inner = {problem["loc"][:-1] for problem in problems}
+    inner = {p["loc"][:depth] for p in problems for depth in range(len(p["loc"]))}
     real = [p for p in problems if p["type"] != "too_short" or p["loc"] not in inner]
     return "\n".join(dict.fromkeys(map(_explain, real)))
 
