@@ -38,15 +38,11 @@ gpu:
 	timeout 240 $(PYTHON) -m pytest tests -m "cuda and not download" -n 8
 	timeout 340 $(PYTHON) -m pytest benchmarks -n0 -k "not (lmprobe or memory_and_capture or study_speed)"
 
-# mypy and import-linter cannot follow the folder mapping, so they read the installed layout.
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf build/installed && mkdir -p build/installed
-	cp -Rp probegate build/installed/
-	cp -Rp checks fixtures probes reports build/installed/probegate/
-	cd build/installed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache probegate
-	cd build/installed && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

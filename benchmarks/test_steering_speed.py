@@ -18,7 +18,7 @@ def test_logit_sweep(versus):
     """32 prompts x 20 directions x 5 α. The baseline runs one direction, and is scaled up."""
     model, tokenizer = inputs.small_model()
     prompts, target = inputs.bundled_prompts(32), tokenizer.encode("I")[0]
-    vectors = random_directions(DIRECTIONS, model.config.hidden_size, np.random.default_rng(0))
+    vectors = random_directions(DIRECTIONS, model.config.hidden_size, 0)
 
     def ours():
         messages = [as_prompt(prompt, "") for prompt in prompts]

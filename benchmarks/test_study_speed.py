@@ -12,11 +12,9 @@ from sklearn.utils.parallel import Parallel, delayed
 from threadpoolctl import threadpool_limits
 
 import probegate
-from probegate.fixtures.case import ProbeCase
-from probegate.fixtures.experiment import Experiment, Options
 from probegate.probes.fitting.capacity import RANDOM_SETS, SIZES, capacity_sweep
-from probegate.probes.study.loading import load_study
-from tests.studies import array_study, distinct_texts
+from probegate.probes.fitting.sweep import Selection
+from tests.studies import array_study, distinct_texts, fixtures_of
 
 
 def correlated(layers, rows, width):
@@ -65,17 +63,17 @@ def fit_sets(x, y, trainings):
 
 
 def test_capacity_sweep(versus, tmp_path):
-    file = load_study(array_study(tmp_path, *correlated(1, 240, 5120)))
-    case = ProbeCase(Experiment(file, Options(tmp_path)), file.study.claims["d"])
-    x, y = case.activations.layer(0, case.sample.rows), case.sample.targets[0]
-    jobs = [(train, k) for k in SIZES for train in case.probing.split.outer_trainings]
+    fixtures = fixtures_of(array_study(tmp_path, *correlated(1, 240, 5120)), cache=tmp_path)
+    setup, views, chosen = fixtures["setup"], fixtures["views"], Selection(None, [0] * 5, [1] * 5)
+    x, y = np.asarray(views[0]), setup.sample.targets[0]
+    jobs = [(train, k) for k in SIZES for train in setup.split.outer_trainings]
     cores = len(os.sched_getaffinity(0))
     with Parallel(cores) as parallel:
         parallel(delayed(fit_sets)(x, y, jobs[:1]) for _ in range(cores))  # starts the workers
         ours, theirs = versus(
-            lambda: capacity_sweep(case.probing, case.activations, [(0, 1.0)] * 5, SIZES),
+            lambda: capacity_sweep(setup, views, chosen, SIZES),
             lambda: parallel(delayed(fit_sets)(x, y, jobs[i::cores]) for i in range(cores)),
             target=30,
             rounds=5,
         )
-    np.testing.assert_allclose(ours["top"][0, 0, ~jobs[0][0]], theirs[0][0], atol=0.05)
+    np.testing.assert_allclose(ours.top[0, 0, ~jobs[0][0]], theirs[0][0], atol=0.05)

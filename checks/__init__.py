@@ -1,1 +1,1 @@
-"""One check to a file. Each is a function of a case whose docstring states its rule."""
+"""A check is a function whose arguments name fixtures, and whose docstring is its rule."""

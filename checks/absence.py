@@ -1,25 +1,29 @@
 """What `steers` and `causal` need before they may say that a direction has no effect."""
 
-from typing import Any
+from dataclasses import replace
 
-from probegate.fixtures.steering_case import SteeringCase
+from probegate.probes.arrays import Floats
+from probegate.probes.records import Controlled
+from probegate.probes.steering.setup import SteeringSetup
 from probegate.probes.study.claims import SteeringClaim
 from probegate.probes.verdicts import Finding
 
 
 def no_effect(
-    case: SteeringCase[SteeringClaim], reason: str, evidence: dict[str, Any], advice: str
+    claim: SteeringClaim, setup: SteeringSetup, direction: Floats, failure: Finding
 ) -> Finding:
-    if (auroc := case.direction_auroc) is None:
-        return Finding("fail", reason, evidence, advice)
-    found = auroc.lower > 0.5
-    control = {"where": f"layer {case.claim.layer}", "read": auroc.estimate, "found": found}
-    evidence = evidence | {"positive_control": control}
-    reason += f" Positive control: on held-out rows the direction has an AUROC of {auroc}."
-    if found:
-        return Finding("fail", reason, evidence, advice)
+    """A fitted direction that does not read the label is noise, and refutes nothing."""
+    if claim.has_given_direction:
+        return failure
+    auroc = setup.auroc_of(direction, claim.resamples)
+    found, where = auroc.lower > 0.5, f"layer {claim.layer}"
+    control = Controlled(positive_control={"where": where, "read": auroc.estimate, "found": found})
+    note = f" Positive control: on held-out rows the direction has an AUROC of {auroc}."
+    failure = replace(
+        failure, reason=failure.reason + note, evidence={**failure.evidence, **control}
+    )
     advice = (
         "The fitted direction may be noise, so its lack of effect says nothing about the concept. "
         'Add examples, or try direction = "probe" or another layer.'
     )
-    return Finding("inconclusive", reason, evidence, advice)
+    return failure if found else replace(failure, verdict="inconclusive", advice=advice)

@@ -1,35 +1,55 @@
 from collections import Counter
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
-from probegate.fixtures.case import Case
+from probegate.fixtures.labelling import completions
+from probegate.fixtures.scope import Scope
+from probegate.fixtures.study import encode, language_model
 from probegate.probes.arrays import Floats, random_stream
+from probegate.probes.data.activations import ActivationSource
 from probegate.probes.models.reference import allowed_error, relative_error
-from probegate.probes.study.claims import Claim
+from probegate.probes.study.schema import Study
+from probegate.probes.study.sites import Site
 from probegate.probes.verdicts import Finding
 
 _RANDOM_ROWS = 4
 
 
-def test_capture_audit(case: Case[Claim]) -> Finding:
+class CaptureEvidence(TypedDict, total=False):
+    constant_layers: list[int]
+    width: int
+    rows_audited: int
+    tokens_read: dict[str, int]
+    last_prompt_tokens: list[str]
+    relative_error: Floats
+    noise: Floats
+    tolerance: Floats
+    decoding_error: float
+    decoding_tolerance: float
+
+
+def test_capture_audit(
+    study: Study, sites: list[Site], activation_source: ActivationSource, scope: Scope
+) -> Finding:
     """Activations are finite. With a model, they agree at every layer with a plain forward pass
     of one prompt at a time, on sampled rows, within four times the dtype's measured noise. So
     does each token of those rows' completions, where they give the labels."""
-    experiment, activations = case.experiment, case.activations
-    constant = [layer for layer in case.layers if _is_constant(activations.layer(layer))]
-    evidence: dict[str, Any] = {"constant_layers": constant, "width": activations.width}
-    if experiment.study.model is None:
+    activations = activation_source.at(sites[0].position)
+    constant = [site.layer for site in sites if _is_constant(activations.layer(site.layer))]
+    evidence = CaptureEvidence(constant_layers=constant, width=activation_source.width)
+    if study.model is None:
         reason = "All values are finite; how they were captured cannot be audited from here."
         return Finding("pass", reason, evidence)
 
-    prompts, decode = experiment.encoded(case.claim.position), experiment.subject.tokenizer.decode
+    model, encoded = scope.get(language_model), scope.get(encode)
+    prompts, decode = encoded(sites[0].position), model.tokenizer.decode
     # The shortest prompt is the likeliest to have been padded, and the longest the hardest.
     by_length = sorted(range(len(prompts)), key=lambda i: (len(prompts[i].ids), prompts[i].ids))
-    drawn = random_stream(case.seed, "audit").choice(by_length, _RANDOM_ROWS)
+    drawn = random_stream(study.seed, "audit").choice(by_length, _RANDOM_ROWS)
     rows = np.array(list(dict.fromkeys([by_length[0], by_length[-1], *drawn])))
-    reference = experiment.subject.reference([prompts[row] for row in rows])
-    captured = np.stack([activations.layer(layer, rows) for layer in activations.layers])
+    reference = model.store.measure("audit", model.reference, [prompts[row] for row in rows])
+    captured = np.stack([activations.layer(layer, rows) for layer in activation_source.layers])
     error = relative_error(captured, reference["plain"])
     noise = relative_error(reference["jittered"], reference["plain"])
     tolerance = allowed_error(reference["jittered"], reference["plain"])
@@ -48,8 +68,10 @@ def test_capture_audit(case: Case[Claim]) -> Finding:
     if not (error <= tolerance).all():
         reason = f"The capture differs from a plain forward pass by {comparison}."
         return Finding("invalid", reason, evidence, advice)
-    if experiment.study.labels_by_behaviour:
-        decoding = experiment.audit_labels(rows)
+    if study.labels_by_behaviour:
+        asked = [encoded(template=study.labels.template)[row] for row in rows]
+        answers = scope.get(completions)["tokens"][rows]
+        decoding = model.store.measure("audit", model.decoding_error, asked, answers)
         evidence |= {"decoding_error": decoding.error, "decoding_tolerance": decoding.allowed}
         if not decoding.agrees:
             return Finding("invalid", decoding.decoding_fault, evidence, advice)

@@ -7,11 +7,12 @@ its positive control shows that the probe would have read more, had there been m
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from probegate.fixtures.case import ProbeCase
-from probegate.fixtures.readers import Contrast, Control, Reader
 from probegate.probes.arrays import Floats
+from probegate.probes.data.sample import Sample
+from probegate.probes.fitting.readers import Contrast, Control, Reader
+from probegate.probes.records import Chart, Controlled
+from probegate.probes.statistics.advice import more_examples_advice
 from probegate.probes.statistics.intervals import TAIL, Interval, weakest_link
-from probegate.probes.study.claims import ProbeClaim
 from probegate.probes.verdicts import Finding, Verdict
 
 _TOO_WEAK = (
@@ -36,14 +37,19 @@ class Decision:
     advice: str = ""
 
     def finding(
-        self, case: ProbeCase[ProbeClaim], reason: str, evidence: dict[str, object], if_failed: str
+        self,
+        sample: Sample,
+        reason: str,
+        evidence: Controlled,
+        if_failed: str,
+        chart: Chart | None = None,
     ) -> Finding:
-        advice = self.advice or case.advise_more_data(self.interval, self.threshold)
+        advice = self.advice or more_examples_advice(sample, self.interval, self.threshold)
         if self.control is not None:
             reason += f" {self.control}"
-            evidence = evidence | {"positive_control": self.control.evidence()}
+            evidence["positive_control"] = self.control.evidence()
         advice = if_failed if self.verdict is Verdict.FAIL else advice
-        return Finding(self.verdict, reason, evidence, advice)
+        return Finding(self.verdict, reason, evidence, advice, chart)
 
     def subject_to(self, control: Control) -> "Decision":
         if control.found:
@@ -51,16 +57,16 @@ class Decision:
         return replace(self, control=control, verdict=Verdict.INCONCLUSIVE, advice=_TOO_WEAK)
 
 
-def clear_floor(case: ProbeCase[ProbeClaim]) -> Decision:
-    probe, tail = case.reader, TAIL / len(case.contrasts)
-    intervals = [contrast.score(probe) for contrast in case.contrasts]
-    wide = [contrast.score(probe, tail) for contrast in case.contrasts]
-    verdict, worst = weakest_link(intervals, wide, case.floor)
-    contrast = case.contrasts[worst]
-    decision = Decision(verdict, contrast, intervals[worst], case.floor)
+def clear_floor(probe: Reader, contrasts: Sequence[Contrast], floor: float) -> Decision:
+    tail = TAIL / len(contrasts)
+    intervals = [contrast.score(probe) for contrast in contrasts]
+    wide = [contrast.score(probe, tail) for contrast in contrasts]
+    verdict, worst = weakest_link(intervals, wide, floor)
+    contrast = contrasts[worst]
+    decision = Decision(verdict, contrast, intervals[worst], floor)
     if verdict is not Verdict.FAIL:
         return decision
-    return _refutation(decision, probe, contrast.control_below(probe, case.floor, tail))
+    return _refutation(decision, probe, contrast.control_below(probe, floor, tail))
 
 
 def _refutation(decision: Decision, probe: Reader, control: Control) -> Decision:
@@ -98,8 +104,8 @@ class Contest:
     leads: list[Interval]
 
 
-def beat_rivals(case: ProbeCase[ProbeClaim], probe: Reader, rivals: Sequence[Rival]) -> Contest:
-    matches = [(contrast, rival) for contrast in case.contrasts for rival in rivals]
+def beat_rivals(probe: Reader, contrasts: Sequence[Contrast], rivals: Sequence[Rival]) -> Contest:
+    matches = [(contrast, rival) for contrast in contrasts for rival in rivals]
     tail = TAIL / len(matches)
     leads = [rival.lead_of(probe, contrast) for contrast, rival in matches]
     wide = [r.surplus(c, c.draws(probe), c.draws(r.reader), tail) for c, r in matches]

@@ -1,15 +1,11 @@
 """Checks that users register, and the studies that each applies to."""
 
 import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from probegate.probes.study.claims import Check
 from probegate.probes.study.imports import imported_by, pytest_entries
-from probegate.probes.verdicts import Finding
-
-Check = Callable[[Any], Finding]
 
 
 @dataclass(frozen=True)

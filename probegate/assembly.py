@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from probegate.probes.records import Provenance
 from probegate.probes.study.loading import study_name
 from probegate.probes.study.privacy import usual_folders, without_paths
 from probegate.probes.verdicts import (
@@ -28,7 +29,8 @@ class _Study:
     plans: list[ClaimPlan]
     results: dict[tuple[str, str], CheckResult] = field(default_factory=dict)
     probes: dict[str, Any] = field(default_factory=dict)
-    provenance: dict[str | None, dict[str, Any]] = field(default_factory=dict)  # by worker
+    charts: dict[tuple[str, str], Any] = field(default_factory=dict)
+    provenance: dict[str | None, Provenance] = field(default_factory=dict)  # by worker
 
 
 class Assembly:
@@ -61,6 +63,7 @@ class Assembly:
             study, result = self._studies[outcome["study_file"]], CheckResult(**outcome["result"])
             study.results[outcome["claim"], result.name] = result
             study.provenance[outcome.get("worker")] = outcome["provenance"]
+            study.charts[outcome["claim"], result.name] = outcome["chart"]
             if outcome["probe"] is not None:
                 study.probes[outcome["claim"]] = outcome["probe"]
 
@@ -78,14 +81,19 @@ class Assembly:
         return build_report(claims, provenance, self._deselected)
 
     def write(self, report: Report) -> None:
-        probes = {
-            (study.plans[0].study, claim): probe
-            for study in self._studies.values()
-            for claim, probe in study.probes.items()
-        }
-        write_reports(report, self._folder, probes)
+        claims = [(study, plan) for study in self._studies.values() for plan in study.plans]
+        probes = [study.probes.get(plan.id) for study, plan in claims]
+        charts = [
+            {
+                name: chart
+                for name in plan.required_checks
+                if (chart := study.charts.get((plan.id, name)))
+            }
+            for study, plan in claims
+        ]
+        write_reports(report, self._folder, probes, charts)
 
-    def _provenance(self, file: str) -> dict[str, Any]:
+    def _provenance(self, file: str) -> Provenance:
         study = self._studies[file]
         seconds: Counter[str] = Counter()
         for record in (records := list(study.provenance.values())):
@@ -93,7 +101,9 @@ class Assembly:
         folder = os.path.relpath(Path(file).parent.resolve(), self._folder.resolve())
         return records[0] | {
             "study": study.plans[0].study,
-            "study_file": Path(folder, Path(file).name).as_posix(),
+            "study_file": Path(folder, Path(file).name).as_posix()
+            if records[0]["study_file"]
+            else None,
             "device_map": next(filter(None, (r["device_map"] for r in records)), None),
             "seconds": {stage: round(total, 3) for stage, total in seconds.items()},
         }

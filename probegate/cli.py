@@ -87,12 +87,12 @@ def _init(options: argparse.Namespace) -> int:
 
 
 def _lock(options: argparse.Namespace) -> int:
-    from probegate.probes.study.loading import load_study
+    from probegate.checks.registry import load_study
     from probegate.probes.study.registration import lock_claims, lock_path
 
-    file = load_study(options.study)
-    if names := lock_claims(file):
-        print(f"Locked {', '.join(names)}. Commit {lock_path(file).name} before the first run.")
+    path = lock_path(options.study)
+    if names := lock_claims(load_study(options.study), path):
+        print(f"Locked {', '.join(names)}. Commit {path.name} before the first run.")
     else:
         print("Every claim is locked already; a lock is never replaced.")
     return 0
@@ -135,8 +135,8 @@ def _check_model(options: argparse.Namespace) -> int:
 
 
 def _cache(options: argparse.Namespace) -> int:
-    from probegate.fixtures.cache import cache_root
-    from probegate.fixtures.cache_upkeep import entries, prune, total
+    from probegate.probes.store.entries import cache_root
+    from probegate.probes.store.upkeep import entries, prune, total
 
     root = cache_root(options.probe_cache)
     if options.prune is not None:

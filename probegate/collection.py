@@ -5,17 +5,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pytest
 import torch
 from joblib import cpu_count
 from threadpoolctl import threadpool_limits
 
-from probegate.fixtures.experiment import Experiment, Options
+from probegate.checks.registry import load_study
+from probegate.fixtures.study import Options
 from probegate.gate import Gate
 from probegate.probes import progress
-from probegate.probes.errors import StudyError
-from probegate.probes.hardware import device_of_worker
-from probegate.probes.study.loading import load_study
+from probegate.probes.errors import ProbegateError, StudyError
+from probegate.probes.hardware import device_of_worker, exact_arithmetic
 from probegate.probes.verdicts import Verdict
 from probegate.reports.terminal import explain_check
 from probegate.runner import StudyRunner
@@ -44,24 +45,32 @@ def _runner_for(config: pytest.Config, path: Path) -> StudyRunner:
             device=device,
         )
         runners[path] = StudyRunner(file, options)
-        config.add_cleanup(runners[path].experiment.close)
+        config.add_cleanup(runners[path].close)
     return runners[path]
 
 
-def experiment_for(config: pytest.Config, path: Path) -> Experiment:
+@exact_arithmetic()
+def fixture_value(config: pytest.Config, path: Path, claim: str | None, name: str) -> Any:
     try:
         runner = _runner_for(config, path.absolute())
-    except StudyError as error:
+        if runner.input_error is not None:
+            raise StudyError(f"{path.name}: {runner.input_error}")
+        claims = list(runner.scopes)
+        scope = runner.scopes.get(claim or claims[0])
+        if scope is None or (claim is None and len(claims) > 1 and scope.is_own(name)):
+            raise StudyError(
+                f'name one of the claims {claims} with @pytest.mark.probe_study(claim="…")'
+            )
+        value = scope[name]
+    except ProbegateError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
-    if runner.obstacle is not None:
-        pytest.fail(f"{path.name}: {runner.obstacle}", pytrace=False)
-    return runner.experiment
+    return value.copy() if isinstance(value, np.ndarray) else value  # a test may change it
 
 
 class StudyCollector(pytest.File):
     runner: StudyRunner
     declaration: list[dict[str, Any]]
-    obstacle_was_shown = False
+    input_error_was_shown = False
 
     def collect(self) -> Iterator[pytest.Item]:
         try:
@@ -81,7 +90,7 @@ class StudyCollector(pytest.File):
                 yield RefutationItem.from_parent(self, name=f"test_refuted[{claim}]", claim=claim)
 
     def teardown(self) -> None:
-        self.runner.experiment.release_model()
+        self.runner.release_models()
 
 
 class StudyItem(pytest.Item):
@@ -95,17 +104,17 @@ class StudyItem(pytest.Item):
 
     def probegate_plan(self) -> dict[str, Any]:
         """What the gate must know before the run, in a form that can cross between processes."""
-        file = str(self.runner.file.path)
+        file = self.runner.key
         marks, plans = self.runner.file.study.marks, self.study.declaration
         return {"study_file": file, "claim": self.claim, "plans": plans, "marks": marks}
 
-    def stop_at_obstacle(self, reason: str) -> None:
+    def stop_at_input_error(self, reason: str) -> None:
         """A study that cannot run says why once, and not again for each of its checks."""
-        if self.runner.obstacle is None:
+        if self.runner.input_error is None:
             return
-        if self.study.obstacle_was_shown:
+        if self.study.input_error_was_shown:
             pytest.skip("the study cannot run; its first check says why")
-        self.study.obstacle_was_shown = True
+        self.study.input_error_was_shown = True
         pytest.fail(reason, pytrace=False)
 
     def reportinfo(self) -> tuple[Path, int, str]:
@@ -125,7 +134,7 @@ class CheckItem(StudyItem):
         # A refutation needs the deciding check to fail; test_refuted sees to that.
         is_tolerated = self.plan.expect == "fail" and result.verdict is not Verdict.INVALID
         if result.verdict is not Verdict.PASS and not is_tolerated:
-            self.stop_at_obstacle(result.reason)
+            self.stop_at_input_error(result.reason)
             pytest.fail(explain_check(result), pytrace=False)
 
 
@@ -133,7 +142,7 @@ class RefutationItem(StudyItem):
     def runtest(self) -> None:
         claim = self.runner.judge(self.claim)
         if not claim.green:
-            self.stop_at_obstacle(claim.reason)
+            self.stop_at_input_error(claim.reason)
             pytest.fail(
                 f'{claim.verdict.upper()}, but expect = "fail" is green only if '
                 f"{claim.deciding_check} fails. "

@@ -1,6 +1,7 @@
 """The code that decides a verdict: probegate's rules, own checks, and what they import."""
 
 import hashlib
+import inspect
 import os
 from collections.abc import Iterator
 from functools import cache
@@ -9,14 +10,14 @@ from pathlib import Path
 
 from probegate import checks, fixtures, probes
 from probegate.checks.own_checks import own_checks_in
-from probegate.fixtures.inputs import label_function_file
+from probegate.input_files import label_function_file
 from probegate.probes.study.imports import (
     imported_by,
     is_installed,
     pytest_entries,
     registers_checks,
 )
-from probegate.probes.study.loading import StudyFile
+from probegate.probes.study.loading import LoadedStudy
 
 _INSTALLED = "installed module "
 
@@ -28,9 +29,10 @@ def rules_version() -> str:
     return hashlib.sha256(str(sorted(hashes)).encode()).hexdigest()[:32]
 
 
-def users_code(file: StudyFile) -> dict[str, str]:
+def users_code(file: LoadedStudy) -> dict[str, str]:
     """Hashes by path from the study's folder, or by name for an installed check."""
     entries, hashes = [*filter(None, [label_function_file(file)])], {}
+    entries += [Path(inspect.getfile(module)) for module in file.extensions]
     for check in own_checks_in(file.folder):
         entries += check.files
         if is_installed(check.files[1]):
@@ -39,7 +41,7 @@ def users_code(file: StudyFile) -> dict[str, str]:
     return hashes | {_name(path, file): _hash(path) for path in local}
 
 
-def changes_in_code(recorded: dict[str, str], file: StudyFile) -> Iterator[str]:
+def changes_in_code(recorded: dict[str, str], file: LoadedStudy) -> Iterator[str]:
     for name, old in recorded.items():
         path = _path(name, file)
         if path is None or not path.is_file():
@@ -51,11 +53,11 @@ def changes_in_code(recorded: dict[str, str], file: StudyFile) -> Iterator[str]:
             yield f"{_name(path, file)} has checks that the report has not met"
 
 
-def _name(path: Path, file: StudyFile) -> str:
+def _name(path: Path, file: LoadedStudy) -> str:
     return Path(os.path.relpath(path, file.folder.resolve())).as_posix()
 
 
-def _path(name: str, file: StudyFile) -> Path | None:
+def _path(name: str, file: LoadedStudy) -> Path | None:
     if not name.startswith(_INSTALLED):
         return file.folder.resolve() / name
     top, *rest = name.removeprefix(_INSTALLED).split(".")

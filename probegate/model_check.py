@@ -3,14 +3,13 @@
 from contextlib import closing
 from pathlib import Path
 
-from probegate.fixtures.cache import Cache
-from probegate.fixtures.stopwatch import Stopwatch
-from probegate.fixtures.subject import Subject
+from probegate.checks.registry import load_study
 from probegate.gate import STUDY_SUFFIX
 from probegate.probes.errors import StudyError
 from probegate.probes.hardware import choose_device, exact_arithmetic
 from probegate.probes.models.conformance import compare_with_plain_passes
-from probegate.probes.study.loading import load_study
+from probegate.probes.models.language_model import LanguageModel
+from probegate.probes.store.store import Store
 from probegate.probes.study.schema import ModelSection
 from probegate.reports.wording import printable
 
@@ -20,23 +19,21 @@ def check_model(name: str, dtype: str | None, device: str | None, cache: Path | 
     """`name` is a hub name, a folder, or a study whose [model] table is to be used."""
     section, folder = _section(name)
     section = section.model_copy(update={"dtype": dtype or section.dtype})
-    with closing(Cache(cache)) as store:
-        subject = Subject(section, folder, choose_device(device), store, Stopwatch())
-        model = subject.anatomy.model
-        print(
-            printable(f"{section.name}: {type(model).__name__}, {subject.dtype}, {subject.device}")
-        )
+    with closing(Store(cache)) as store:
+        loaded = LanguageModel(section, folder, choose_device(device), store)
+        model = loaded.anatomy.model
+        print(printable(f"{section.name}: {type(model).__name__}, {loaded.dtype}, {loaded.device}"))
         print(f"{'against plain passes':40}{'error':>9}{'allowed':>9}")
         agrees = True
         try:
-            for found in compare_with_plain_passes(subject.anatomy, subject.renderer):
+            for found in compare_with_plain_passes(loaded.anatomy, loaded.renderer):
                 verdict = "ok" if found.agrees else "DIFFERS"
                 print(f"{found.name:40}{found.error:9.1e}{found.allowed:9.1e}  {verdict}")
                 agrees &= found.agrees
         except Exception as error:  # an unknown architecture may raise anything
             print(printable(f"Stopped by {error!r}"))
             agrees = False
-    advice = "" if subject.dtype == "float32" else " Try --dtype float32."
+    advice = "" if loaded.dtype == "float32" else " Try --dtype float32."
     print("This model is supported." if agrees else f"Do not trust results on this model.{advice}")
     return agrees
 

@@ -1,16 +1,12 @@
 """The pytest entry point. It imports nothing heavy until a study file turns up."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import pytest
 
 from probegate import study_fixtures
 from probegate.gate import STUDY_SUFFIX, Gate
 from probegate.selection import check_options
-
-if TYPE_CHECKING:
-    from probegate.fixtures.experiment import Experiment
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -23,7 +19,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "refusal_probes: checks of a study of refusal")
-    config.addinivalue_line("markers", "probe_study(path): the study behind probegate's fixtures")
+    config.addinivalue_line("markers", "probe_study(path, claim): what the fixtures serve")
     check_options(config)
     config.pluginmanager.register(Gate(config), Gate.NAME)
 
@@ -42,20 +38,3 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
     is_inside = file_path.is_relative_to(parent.config.rootpath)
     nodeid = None if is_inside else file_path.as_posix()
     return StudyCollector.from_parent(parent, path=file_path, nodeid=nodeid)
-
-
-@pytest.fixture
-def probe_study(request: pytest.FixtureRequest) -> "Experiment":
-    """The study named by the `probe_study` mark, or else the only one beside the test file."""
-    from probegate.collection import experiment_for
-
-    folder = request.path.parent
-    mark = request.node.get_closest_marker("probe_study")
-    paths = [folder / mark.args[0]] if mark else sorted(folder.glob(f"*{STUDY_SUFFIX}"))
-    if len(paths) != 1:
-        pytest.fail(
-            f"{len(paths)} study files lie beside {request.path.name}. Name one with "
-            f'@pytest.mark.probe_study("name{STUDY_SUFFIX}").',
-            pytrace=False,
-        )
-    return experiment_for(request.config, paths[0])

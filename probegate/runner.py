@@ -1,9 +1,11 @@
 """Runs a study's checks. Pytest calls it one check at a time, and `run` all at once."""
 
 import math
+import sys
 import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,16 +14,19 @@ import numpy as np
 
 from probegate.assembly import Assembly
 from probegate.checks import registry
-from probegate.deciding_code import rules_version, users_code
-from probegate.fixtures.experiment import Experiment, Options
-from probegate.fixtures.export import export_probe
-from probegate.fixtures.provenance import describe_run
+from probegate.checks.common import AUDITS
+from probegate.export import export_probe
+from probegate.fixtures import labelling, probing, steering, study
+from probegate.fixtures.scope import Scope
+from probegate.fixtures.study import Options
+from probegate.input_files import other_file_hashes
 from probegate.probes.errors import ProbegateError, StudyError, TooLittleData
 from probegate.probes.hardware import exact_arithmetic
-from probegate.probes.study.loading import StudyFile, load_study
-from probegate.probes.study.privacy import usual_folders, without_paths
-from probegate.probes.study.registration import registration_of
-from probegate.probes.study.sentences import tested_sentence
+from probegate.probes.models.language_model import LanguageModel
+from probegate.probes.study.claims import ProbeClaim
+from probegate.probes.study.loading import LoadedStudy
+from probegate.probes.study.privacy import absolute_paths, usual_folders, without_paths
+from probegate.probes.study.registration import read_lock, registration_of
 from probegate.probes.verdicts import (
     CheckResult,
     ClaimPlan,
@@ -31,28 +36,32 @@ from probegate.probes.verdicts import (
     Verdict,
     judge_claim,
 )
+from probegate.provenance import describe_progress, describe_start
 from probegate.reports.files import remove_reports
 
 
 class StudyRunner:
-    def __init__(self, file: StudyFile, options: Options) -> None:
-        self.file = file
-        self.experiment = Experiment(file, options)
-        claims = file.study.claims
-        self.checks = {name: registry.checks_for(file, claims[name]) for name in claims}
-        self._code = {"rules": rules_version(), "code": users_code(file)}
-        self.plans = {name: self._plan(name) for name in claims}
-        self.cases = {
-            name: registry.KINDS[claim.kind].case(self.experiment, claim)
+    def __init__(self, file: LoadedStudy, options: Options) -> None:
+        self.file, self.options, claims = file, options, file.study.claims
+        self.scope = Scope([study, labelling, probing, steering], loaded=file, options=options)
+        self.scopes = {
+            name: Scope([sys.modules[type(claim).__module__]], self.scope, claim=claim)
             for name, claim in claims.items()
         }
+        self.store, self._lock = self.scope.get(study.store), read_lock(file)
+        self.checks = {name: registry.checks_for(file, claims[name]) for name in claims}
+        self.plans = {name: self._plan(name) for name in claims}
+        self._provenance = describe_start(file, self._lock, options.model)
         self._results: dict[tuple[str, str], CheckResult] = {}
+        self._charts: dict[tuple[str, str], Any] = {}
 
     def _plan(self, name: str) -> ClaimPlan:
-        claim, other_model = self.file.study.claims[name], self.experiment.options.model
-        tested = tested_sentence(self.file.study, claim)
-        if other_model is not None and self.file.study.model is not None:
-            tested += f" Run on {other_model}, NOT on the study's {self.file.study.model.name}."
+        keys, other_model = self.file.study, self.options.model
+        claim, probe = keys.claims[name], self.scopes[name].get(probing.probe)
+        tested = claim.sentence(keys, probe.description.format(k=claim.k))
+        tested = f"{tested[0].upper()}{tested[1:]}."
+        if other_model is not None and keys.model is not None:
+            tested += f" Run on {other_model}, NOT on the study's {keys.model.name}."
         return ClaimPlan(
             study=self.file.name,
             id=name,
@@ -61,25 +70,35 @@ class StudyRunner:
             tested=tested,
             expect=claim.expect,
             settings=claim.model_dump(mode="json", exclude={"kind", "statement", "expect"}),
-            registration=registration_of(self.file, self.experiment.lock, name),
+            registration=registration_of(self.file, self._lock, name),
             required_checks=list(self.checks[name]),
-            deciding_check=registry.name_of(registry.built_in_checks(self.file.study, claim)[-1]),
-            audits=[key for key, check in self.checks[name].items() if check in registry.AUDITS],
+            deciding_check=registry.name_of(claim.checks(keys)[-1]),
+            audits=[key for key, check in self.checks[name].items() if check in AUDITS],
         )
+
+    def check_input(self) -> None:
+        """Meets the problems that can be found without running the model."""
+        if self.options.model is not None and self.file.study.model is None:
+            raise StudyError("--probe-model cannot apply: this study has [activations], no [model]")
+        self.scope.require("device", "dataset")
+        self._provenance["files"] = other_file_hashes(self.file, self.store.file_hash)
+        self.scope.require(*["behaviour"] * bool(self.file.study.labels.behaviour))
+        self.scope.require("column_targets", "activation_source")
+        for name, claim in self.file.study.claims.items():
+            try:
+                for kind in reversed(type(claim).__mro__):
+                    self.scopes[name].require(*vars(kind).get("validated", ()))
+            except StudyError as error:
+                raise StudyError(f"claims.{name}: {error}") from error
 
     @cached_property
     @exact_arithmetic()
-    def obstacle(self) -> Exception | None:
+    def input_error(self) -> Exception | None:
         """What keeps every check from running, if anything does."""
         try:
-            with self.experiment.stopwatch.stage("read input"):
-                self.experiment.check_input()
-                for name, case in self.cases.items():
-                    try:
-                        case.validate()
-                    except StudyError as error:
-                        raise StudyError(f"claims.{name}: {error}") from error
-                _ = self.experiment.sample
+            with self.store.stopwatch.stage("read input"):
+                self.check_input()
+                self.scope.require("sample")
         except Exception as error:
             return error
         return None
@@ -89,17 +108,17 @@ class StudyRunner:
         if (claim, check) not in self._results:
             function = self.checks[claim][check]
             try:
-                if self.obstacle is not None:
-                    raise self.obstacle
-                with self.experiment.stopwatch.stage("decision rules"):
-                    finding = function(self.cases[claim])
-                self.experiment.cache.require_unchanged()
+                if self.input_error is not None:
+                    raise self.input_error
+                with self.store.stopwatch.stage("decision rules"):
+                    finding = self.scopes[claim].call(function)
+                self.store.require_unchanged()
                 result = _recorded(check, finding)
+                self._charts[claim, check] = finding.chart and _as_json(asdict(finding.chart))
             except Exception as error:
                 result = _recorded(check, self._finding_from(error))
-            self._results[claim, check] = result.model_copy(
-                update={"rule": registry.rule_of(function)}
-            )
+            rule = registry.rule_of(function)
+            self._results[claim, check] = result.model_copy(update={"rule": rule})
         return self._results[claim, check]
 
     def _finding_from(self, error: Exception) -> Finding:
@@ -107,8 +126,8 @@ class StudyRunner:
             return Finding(Verdict.INCONCLUSIVE, str(error))
         if isinstance(error, ProbegateError):
             if isinstance(error, StudyError):  # such as weights that fail to load: try only once
-                self.obstacle = error
-            return Finding(Verdict.INVALID, f"{self.file.path.name}: {error}")
+                self.input_error = error
+            return Finding(Verdict.INVALID, f"{self.file.title}: {error}")
         frames = traceback.extract_tb(error.__traceback__)
         trace = [f"{Path(frame.filename).name}:{frame.lineno} {frame.name}" for frame in frames]
         return Finding(Verdict.INVALID, f"Crashed with {error!r}.", {"traceback": trace})
@@ -124,34 +143,44 @@ class StudyRunner:
     def outcome(self, claim: str, check: str) -> dict[str, Any]:
         """A check's result and all that a report needs with it, as plain JSON values."""
         result, plan, probe = self.result(claim, check), self.plans[claim], None
-        if check == plan.deciding_check and result.verdict == plan.expect == "pass":
-            with self.experiment.stopwatch.stage("export"):
-                probe = export_probe(self.cases[claim])
-        experiment = self.experiment
-        so_far = {
-            "seconds": dict(experiment.stopwatch.seconds),
-            "device_map": experiment.device_map,
-        }
-        record = result.to_dict()
-        folders = [self.file.folder, experiment.cache.root, *usual_folders()]
-        return {
-            "study_file": str(self.file.path),
-            "claim": claim,
-            "result": self._public(record | {"reason": self._public(result.reason, folders)}),
-            "probe": self._public(probe),
-            "provenance": self._public(self._description | self._code | so_far),
-        }
+        is_backed = check == plan.deciding_check and result.verdict == plan.expect == "pass"
+        if is_backed and isinstance(self.file.study.claims[claim], ProbeClaim):
+            with self.store.stopwatch.stage("export"):
+                probe = self.scopes[claim].call(export_probe)
+        describe_progress(self._provenance, self.scope)
+        reason = self._public(result.reason, [self.file.folder, self.store.root, *usual_folders()])
+        public = {"result": result.to_dict() | {"reason": reason}, "probe": probe}
+        public |= {"chart": self._charts.get((claim, check)), "provenance": dict(self._provenance)}
+        return {"study_file": self.key, "claim": claim, **self._public(public)}
 
-    @cached_property
-    def _description(self) -> dict[str, Any]:
-        return describe_run(self.experiment)
+    @property
+    def key(self) -> str:
+        """Tells the study from the others in a run."""
+        return str(self.file.folder / self.file.title)
 
     def _public(self, value: Any, folders: Sequence[Path] = ()) -> Any:
-        return without_paths(value, self.experiment.named_paths(), folders)
+        """Without the absolute paths by which the study, the options or an adapter name files."""
+        named = [model.files.base.name for model in self._models() if model.files.base]
+        named += [name for claim in self.file.study.claims.values() for name in claim.input_files()]
+        paths = absolute_paths([self.file.written, {"name": [self.options.model, *named]}])
+        return without_paths(value, paths, folders)
+
+    def _models(self) -> list[LanguageModel]:
+        made = self.scope.made(study.language_model), self.scope.made(labelling.judge)
+        return [model for model in made if model is not None]
+
+    def release_models(self) -> None:
+        """Frees the weights for the next study. They are loaded again if needed."""
+        for model in self._models():
+            model.release()
+
+    def close(self) -> None:
+        self.release_models()
+        self.store.close()
 
 
 def run(
-    study_path: str | Path,
+    study_path: str | Path | Mapping[str, Any],
     *,
     report: str | Path | None = None,
     cache: str | Path | None = None,
@@ -160,19 +189,20 @@ def run(
 ) -> Report:
     """Runs every check of every claim, as pytest would. Files are written only into `report`.
 
+    The study is a file, or a dict with the file's keys.
     Raises StudyError if the study, or a file or model that it names, cannot be used.
     """
     if report is not None:
         remove_reports(Path(report))
     options = Options(Path(cache) if cache else None, None if model is None else str(model), device)
-    runner = StudyRunner(load_study(study_path), options)
-    assembly = Assembly(Path(report or "."), {str(runner.file.path): runner.declaration()})
-    with closing(runner.experiment):
+    runner = StudyRunner(registry.load_study(study_path), options)
+    assembly = Assembly(Path(report or "."), {runner.key: runner.declaration()})
+    with closing(runner):
         assembly.add(
             runner.outcome(claim, check) for claim in runner.plans for check in runner.checks[claim]
         )
-    if isinstance(runner.obstacle, StudyError):
-        raise StudyError(f"{runner.file.path.name}: {runner.obstacle}") from runner.obstacle
+    if isinstance(runner.input_error, StudyError):
+        raise StudyError(f"{runner.file.title}: {runner.input_error}") from runner.input_error
     result = assembly.report()
     if report is not None:
         assembly.write(result)

@@ -5,7 +5,7 @@ from importlib.metadata import distribution
 from importlib.resources import files
 from pathlib import Path
 
-from probegate.probes.data.files import public_name
+from probegate.probes.files import public_name
 
 WORKFLOW = ".github/workflows/probegate.yml"
 

@@ -4,10 +4,12 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from probegate.fixtures.experiment import Experiment, Options
+from probegate.checks.registry import load_study
+from probegate.fixtures.labelling import labeller
+from probegate.fixtures.study import Options, encode, language_model
 from probegate.probes.hardware import device_of_worker, exact_arithmetic
 from probegate.probes.models.rendering import Encoded
-from probegate.probes.study.loading import load_study
+from probegate.runner import StudyRunner
 
 
 @exact_arithmetic()
@@ -18,19 +20,19 @@ def prepare_share(study: Path, cache: Path | None, model: str | None, device: st
     if count > 1 and not (file.study.model and file.study.model.max_memory):
         device = device_of_worker(device, int(os.environ.get("LOCAL_RANK", "0")))
     options = Options(cache, model, device, rank if count > 1 else None)
-    experiment = Experiment(file, options)
-    experiment.check_input()
+    runner = StudyRunner(file, options)
+    runner.check_input()
 
     def share(prompts: Sequence[Encoded]) -> list[Encoded]:
         """Dealt in order of length, so that every process has as much to do."""
         return sorted(set(prompts), key=lambda p: (len(p.ids), p.ids, p.start))[rank::count]
 
-    subject, labels = experiment.subject, experiment.study.labels
-    sites = {claim.position for claim in experiment.study.claims.values()}
-    shares = [share(experiment.encoded(position)) for position in sites]
-    if shares[0] and experiment.study.labels_by_behaviour:
-        prompts = share(experiment.encoded(template=labels.template))
-        subject.completions(prompts, experiment.behaviour, labels.max_new_tokens)
+    get, labels = runner.scope.get, file.study.labels
+    sites = {claim.position for claim in file.study.claims.values()}
+    shares = [share(get(encode)(position)) for position in sites]
+    if shares[0] and file.study.labels_by_behaviour:
+        prompts = share(get(encode)(template=labels.template))
+        get(language_model).completions(prompts, get(labeller), labels.max_new_tokens)
     for prompts in shares:
-        subject.activations(prompts)
+        get(language_model).activations(prompts)
     return f"Process {rank + 1} of {count}: {len(shares[0])} prompts are in the cache."

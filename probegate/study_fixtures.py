@@ -1,48 +1,52 @@
-"""What users' own tests can ask for. The short names yield to any other plugin's."""
+"""Makes every fixture a pytest fixture too, without importing any until a test asks for it."""
 
+import ast
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
-if TYPE_CHECKING:
-    from probegate.fixtures.experiment import Experiment
-
-
-def model(probe_study: "Experiment") -> Any:
-    """The study's transformers model."""
-    return probe_study.subject.anatomy.model
-
-
-def tokenizer(probe_study: "Experiment") -> Any:
-    """The study's tokenizer."""
-    return probe_study.subject.tokenizer
-
-
-def activations(probe_study: "Experiment") -> Any:
-    """A float32 array [layers, rows, width] at the last token, for the rows in `labels`."""
-    import numpy as np
-
-    from probegate.probes.hardware import exact_arithmetic
-
-    with exact_arithmetic():
-        stored = probe_study.activations()
-    return np.stack([stored.layer(layer, probe_study.labelled_rows) for layer in stored.layers])
-
-
-def labels(probe_study: "Experiment") -> Any:
-    """Class numbers (1 is positive) or continuous values, in data order, less ambiguous rows."""
-    return probe_study.targets.by_row()
+from probegate import fixtures
+from probegate.checks import kinds
+from probegate.gate import STUDY_SUFFIX
 
 
 def register(session: pytest.Session) -> None:
-    """Once the other plugins are known. A conftest's fixtures override a plugin's anyway."""
+    """Once the other plugins are known, since the short names yield to theirs."""
     plugin = ModuleType("probegate-fixtures")
-    functions: list[Callable[..., Any]] = [model, tokenizer, activations, labels]
-    for function in functions:
-        name = function.__name__
+    for name, docstring in declared().items():
         is_taken = session._fixturemanager.getfixturedefs(name, session)
         for alias in [f"probe_{name}"] + [name] * (not is_taken):
-            setattr(plugin, alias, pytest.fixture(name=alias)(function))
+            setattr(plugin, alias, pytest.fixture(name=alias)(_getter(name, docstring)))
     session.config.pluginmanager.register(plugin, plugin.__name__)
+
+
+def declared() -> dict[str, str | None]:
+    """Each fixture's docstring, by its name."""
+    files = [file for each in (fixtures, kinds) for file in Path(each.__path__[0]).glob("*.py")]
+    return {"claim": "The claim's keys.", "scope": "Gives any fixture, as scope[name]."} | {
+        node.name: ast.get_docstring(node)
+        for file in files
+        for node in ast.parse(file.read_bytes()).body
+        if isinstance(node, ast.FunctionDef) and "fixture" in map(ast.unparse, node.decorator_list)
+    }
+
+
+def _getter(name: str, docstring: str | None) -> Callable[..., Any]:
+    def get(request: pytest.FixtureRequest) -> Any:
+        from probegate.collection import fixture_value
+
+        folder, mark = request.path.parent, request.node.get_closest_marker("probe_study")
+        paths = [folder / each for each in getattr(mark, "args", ())]
+        if len(paths := paths or sorted(folder.glob(f"*{STUDY_SUFFIX}"))) != 1:
+            pytest.fail(
+                f"The fixture {name!r} is probegate's, and {len(paths)} study files lie beside "
+                f'{request.path.name}. Name one with @pytest.mark.probe_study("x{STUDY_SUFFIX}").',
+                pytrace=False,
+            )
+        return fixture_value(request.config, paths[0], mark and mark.kwargs.get("claim"), name)
+
+    get.__doc__ = docstring
+    return get

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from pydantic import ValidationError
 
 from probegate.checks import registry
 from probegate.deciding_code import changes_in_code, rules_version
-from probegate.fixtures.inputs import other_file_hashes
-from probegate.probes.data.files import fetch, file_hash
+from probegate.input_files import other_file_hashes
 from probegate.probes.errors import StudyError
+from probegate.probes.files import fetch, file_hash
 from probegate.probes.models.locating import locate_model
-from probegate.probes.study.loading import StudyFile, load_study
+from probegate.probes.records import ModelRecord, Provenance
+from probegate.probes.study.loading import LoadedStudy
 from probegate.probes.study.privacy import absolute_paths, without_paths
 from probegate.probes.study.registration import changes_since
 from probegate.probes.study.schema import ModelSection
@@ -54,7 +54,9 @@ def problems_with(report: Report, folder: Path, model: str | None = None) -> lis
         return ["the report does not say how all of its claims were run"]
     for record in report.provenance:
         try:
-            file = load_study(folder / record["study_file"])
+            if record["study_file"] is None:
+                raise StudyError("it was given as a dict, so there is no file to compare it with")
+            file = registry.load_study(folder / record["study_file"])
             changes = [*_gaps(report, record, file), *_changes(record, file, model)]
         except StudyError as error:
             changes = [str(error)]
@@ -71,7 +73,7 @@ def _judged_again(claim: ClaimResult) -> ClaimResult:
     return judge_claim(claim, {check.name: check for check in claim.checks})
 
 
-def _gaps(report: Report, record: dict[str, Any], file: StudyFile) -> Iterator[str]:
+def _gaps(report: Report, record: Provenance, file: LoadedStudy) -> Iterator[str]:
     reported = {claim.id: claim for claim in report.claims if claim.study == record["study"]}
     for name, claim in file.study.claims.items():
         if name not in reported:
@@ -80,7 +82,7 @@ def _gaps(report: Report, record: dict[str, Any], file: StudyFile) -> Iterator[s
             yield f"claim {name} has not met the check {min(absent)}"
 
 
-def _changes(record: dict[str, Any], file: StudyFile, model: str | None) -> Iterator[str]:
+def _changes(record: Provenance, file: LoadedStudy, model: str | None) -> Iterator[str]:
     study, settings = file.study, file.settings()
     if changed := changes_since(record["settings"], settings, file):
         yield from changed
@@ -103,11 +105,11 @@ def _changes(record: dict[str, Any], file: StudyFile, model: str | None) -> Iter
             )
         else:
             yield from _model_changes(record["model"], section, folder)
-    if (judge := record.get("labels", {}).get("judge")) and study.labels.judge:
+    if "labels" in record and (judge := record["labels"]["judge"]) and study.labels.judge:
         yield from _model_changes(judge, ModelSection(name=study.labels.judge), file.folder)
 
 
-def _model_changes(recorded: dict[str, Any], section: ModelSection, folder: Path) -> Iterator[str]:
+def _model_changes(recorded: ModelRecord, section: ModelSection, folder: Path) -> Iterator[str]:
     files = locate_model(section, folder)
     if files.commit != recorded["revision"]:
         yield f"model {section.name} was at {recorded['revision']}, and is now at {files.commit}"

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from probegate.probes.errors import BrokenMeasurement
+
 Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
 Bools = NDArray[np.bool_]
@@ -25,3 +27,10 @@ def gathered(batches: Batches) -> Arrays:
 def random_stream(seed: int, purpose: str) -> np.random.Generator:
     """Each purpose has its own stream, so no result depends on which checks ran before it."""
     return np.random.default_rng([seed, zlib.crc32(purpose.encode())])
+
+
+def unit(vectors: Floats) -> Floats:
+    lengths = np.linalg.norm(vectors.astype(np.float64), axis=-1, keepdims=True)
+    if not (lengths > 0).all():
+        raise BrokenMeasurement("The fitted direction is zero: the probe found nothing to use.")
+    return np.asarray(vectors / lengths, dtype=np.float32)

@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from pydantic import BaseModel, ConfigDict, Field
+
+from probegate.probes.records import Chart, Provenance, Significance
 
 
 class Verdict(StrEnum):
@@ -33,6 +35,7 @@ class Finding:
     reason: str
     evidence: Mapping[str, Any] = field(default_factory=dict)
     advice: str = ""
+    chart: Chart | None = None
 
 
 def shortened(text: str, length: int = 80) -> str:
@@ -85,7 +88,7 @@ class Report(Record):
     schema_version: Literal[1] = Field(default=1, alias="schema")
     green: bool
     claims: list[ClaimResult]
-    provenance: list[dict[str, Any]]
+    provenance: list[Provenance]
     deselected: list[str] = []  # studies that were found, and that the run left out
 
 
@@ -107,9 +110,10 @@ def judge_claim(plan: ClaimPlan, results: Mapping[str, CheckResult]) -> ClaimRes
         ),
     )
     reason, green = worst.reason, worst.verdict == plan.expect
-    if green and plan.expect == "fail" and (obstacle := _against_refuting(plan, checks)):
-        reason, green = obstacle, False
-    p_values = [check.evidence["p_value"] for check in checks if "p_value" in check.evidence]
+    if green and plan.expect == "fail" and (objection := _against_refuting(plan, checks)):
+        reason, green = objection, False
+    tests = [cast(Significance, check.evidence) for check in checks]
+    p_values = [test["p_value"] for test in tests if "p_value" in test]
     return ClaimResult(
         **plan.model_dump(include=set(ClaimPlan.model_fields)),
         verdict=worst.verdict,
@@ -131,7 +135,7 @@ def _against_refuting(plan: ClaimPlan, checks: Sequence[CheckResult]) -> str:
 
 
 def build_report(
-    claims: Sequence[ClaimResult], provenance: list[dict[str, Any]], deselected: Sequence[str] = ()
+    claims: Sequence[ClaimResult], provenance: list[Provenance], deselected: Sequence[str] = ()
 ) -> Report:
     adjusted = [claim.model_copy(update={"p_holm": _holm(claim, claims)}) for claim in claims]
     green = bool(claims) and all(claim.green for claim in claims)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -62,27 +62,25 @@ def _hash(content: bytes) -> str:
     return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()  # git may convert lines
 
 
-def write_reports(report: Report, folder: Path, probes: Mapping[tuple[str, str], Any]) -> None:
-    """`probes` holds exported probes by study and claim. Only those of passing claims are kept."""
+def write_reports(
+    report: Report, folder: Path, probes: list[Any], charts: list[dict[str, Any]]
+) -> None:
+    """Both lists are in the claims' order. Only the exported probes of passing claims are kept."""
     # Imported here because removing an old report must not wait for matplotlib.
     from probegate.reports.figures import draw_all
     from probegate.reports.html import render_html
     from probegate.reports.latex import render_latex
     from probegate.reports.markdown import render_markdown
 
-    pictures = draw_all(report.claims)
+    pictures = draw_all(charts)
     files: dict[str, bytes] = {}
     keys = study_keys(report, r"[^\w-]", "_")
-    for claim, drawn in zip(report.claims, pictures, strict=True):
+    for claim, drawn, probe in zip(report.claims, pictures, probes, strict=True):
         stem = f"{keys[claim.study]}.{claim.id}"
         for check, picture in drawn.items():
             files[f"figures/{stem}.{check}.png"] = picture.png
             files[f"figures/{stem}.{check}.pdf"] = picture.pdf
-        if (
-            claim.green
-            and claim.expect == "pass"
-            and (probe := probes.get((claim.study, claim.id)))
-        ):
+        if claim.green and claim.expect == "pass" and probe:
             files |= _probe_files(f"probes/{stem}", probe, claim)
     texts = {
         "report.html": render_html(report, pictures),

@@ -3,8 +3,9 @@
 import re
 import unicodedata
 from collections import Counter
-from typing import Any
+from typing import Any, cast
 
+from probegate.probes.records import Controlled, Curve
 from probegate.probes.verdicts import ClaimResult, Report
 from probegate.reports import wording
 
@@ -97,10 +98,13 @@ def _numbers(evidence: dict[str, Any]) -> dict[str, Any]:
         elif name.endswith("interval") and isinstance(value, list) and len(value) == 2:
             stem = name.removesuffix("interval")
             numbers |= _numbers({f"{stem}lower": value[0], f"{stem}upper": value[1]})
-        elif name == "positive_control":
-            numbers |= {f"{name}.{key}": figure for key, figure in _numbers(value).items()}
-        elif name in ("auroc", "lower", "upper", "accuracy") and "peak_layer" in evidence:
-            by_layer = zip(evidence["layers"], value, strict=True)
+    if "positive_control" in (controlled := cast(Controlled, evidence)):
+        control = controlled["positive_control"]
+        numbers |= {f"positive_control.{key}": v for key, v in _numbers(dict(control)).items()}
+    if Curve.__required_keys__ <= (curve := cast(Curve, evidence)).keys():
+        series = {"auroc": curve["auroc"], "lower": curve["lower"], "upper": curve["upper"]}
+        for name, values in (series | {"accuracy": curve.get("accuracy", [])}).items():
+            by_layer = zip(curve["layers"], values, strict=False)
             numbers |= {f"{name}.{layer}": figure for layer, figure in by_layer}
     return numbers
 

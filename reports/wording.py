@@ -5,6 +5,7 @@ import zlib
 from collections import Counter
 from typing import Any
 
+from probegate.probes.records import Provenance
 from probegate.probes.verdicts import ClaimResult, Report, Verdict
 
 _MEANINGS = {
@@ -81,9 +82,9 @@ def brief(value: Any) -> str:
     return "none" if value is None else repr(value) if isinstance(value, str) else str(value)
 
 
-def reproducibility(study: dict[str, Any]) -> list[tuple[str, str]]:
+def reproducibility(study: Provenance) -> list[tuple[str, str]]:
     """What is needed to repeat a study, as rows of a table."""
-    rows = [("Study", f"{study['study_file']} (SHA-256 {study['study_sha256'][:12]})")]
+    rows = [("Study", f"{study['study_file'] or 'a dict'} (SHA-256 {study['study_sha256'][:12]})")]
     if model := study.get("model"):
         revision = model["revision"] or f"local, files {model['weights_id'][:12]}"
         rows += [("Model", model["name"]), ("Revision", revision), ("Dtype", model["dtype"])]

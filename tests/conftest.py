@@ -23,7 +23,7 @@ settings.load_profile("seeded")
 def private_cache(tmp_path_factory, monkeypatch):
     """No test reads or fills the user's cache."""
     folder = tmp_path_factory.mktemp("cache")
-    monkeypatch.setattr("probegate.fixtures.cache.user_cache_path", lambda name: folder)
+    monkeypatch.setattr("probegate.probes.store.entries.user_cache_path", lambda name: folder)
     return folder
 
 
@@ -34,7 +34,7 @@ def no_checks_of_earlier_tests(monkeypatch):
 
 @pytest.fixture
 def no_figures(monkeypatch):
-    monkeypatch.setattr("probegate.reports.figures.draw_all", lambda claims: [{} for _ in claims])
+    monkeypatch.setattr("probegate.reports.figures.draw_all", lambda charts: [{} for _ in charts])
 
 
 @pytest.fixture(scope="session")

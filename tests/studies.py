@@ -7,7 +7,11 @@ import random
 import numpy as np
 
 import probegate
+from probegate.checks.registry import load_study
 from probegate.fixtures.planted import SITE_LAYER, plant
+from probegate.fixtures.study import Options
+from probegate.probes.data.dataset import Dataset, Example
+from probegate.runner import StudyRunner
 
 QUICK = {"permutations": 99, "resamples": 1000}
 
@@ -78,6 +82,20 @@ def model_study(folder, model, claims=None, n=64, labels=None, **model_keys):
 
 def first_claim(study, **options):
     return probegate.run(study, **options).to_dict()["claims"][0]
+
+
+def fixtures_of(study, **options):
+    """Of the study's first claim."""
+    return next(iter(StudyRunner(load_study(study), Options(**options)).scopes.values()))
+
+
+def layer_of(fixtures, layer):
+    return fixtures["activation_source"].at("last").layer(layer)
+
+
+def dataset_of(rows, used=None):
+    examples = [Example("", row, "", None, 0, None, {}) for row in used or range(rows)]
+    return Dataset(examples, [{"rows": rows}])
 
 
 def check_of(claim, name):

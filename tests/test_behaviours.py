@@ -4,11 +4,9 @@ import pytest
 import torch
 
 import probegate
-from probegate.fixtures.experiment import Experiment, Options
 from probegate.probes.labels import behaviours, judging
-from probegate.probes.study.loading import load_study
 from tests import tiny_models as tiny
-from tests.studies import QUICK, model_study, planted_study
+from tests.studies import QUICK, fixtures_of, model_study, planted_study
 
 
 @pytest.mark.parametrize(
@@ -54,17 +52,17 @@ def test_the_report_shows_samples_and_the_rate_by_source(tmp_path):
 def test_a_judge_answers_as_a_plain_forward_pass_would(tmp_path, tiny_llama):
     tiny.save_tiny_model(tmp_path / "judge", max_position_embeddings=2048, seed=2)
     labels = {"behaviour": "refusal", "judge": "judge"}
-    experiment = Experiment(load_study(model_study(tmp_path, tiny_llama, labels=labels)), Options())
+    fixtures = fixtures_of(model_study(tmp_path, tiny_llama, labels=labels))
     texts, model = (
         [*tiny.PROMPTS, "<think>Hm", "?!"],
         tiny.tiny_model(max_position_embeddings=2048, seed=2),
     )
-    experiment.judge._load = lambda placement: model
-    yes, no = experiment.judge.tokenizer.convert_tokens_to_ids(["Y", "N"])
+    fixtures["judge"]._load = lambda placement: model
+    yes, no = fixtures["judge"].tokenizer.convert_tokens_to_ids(["Y", "N"])
     expected = []
-    for prompt in judging.questions(experiment.judge.renderer, texts[:-2]):
+    for prompt in judging.questions(fixtures["judge"].renderer, texts[:-2]):
         logits = model(torch.tensor([prompt.ids])).logits[0, -1]
         odds = (logits[yes] - logits[no]).item()
         expected.append(odds > 0 if abs(odds) >= 0.2 else None)
     assert set(expected) != {None}
-    assert experiment.behaviour.shows(texts) == [*expected, None, None]
+    assert fixtures["labeller"].shows(texts) == [*expected, None, None]

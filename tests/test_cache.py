@@ -12,11 +12,19 @@ import pytest
 
 import probegate
 from probegate.cli import main
-from probegate.fixtures import cache, cache_files, subject
-from probegate.fixtures.experiment import Experiment, Options
-from probegate.probes.models import loading
-from probegate.probes.study.loading import load_study
-from tests.studies import QUICK, check_of, first_claim, model_study, planted_study
+from probegate.probes.models import language_model, loading
+from probegate.probes.store import entries, store
+from tests.studies import (
+    QUICK,
+    array_study,
+    check_of,
+    first_claim,
+    fixtures_of,
+    layer_of,
+    model_study,
+    planted_arrays,
+    planted_study,
+)
 from tests.tiny_models import save_tiny_model, tiny_model
 
 LABELS = {"behaviour": "mine:label", "max_new_tokens": 4}
@@ -30,9 +38,9 @@ def curve(claim):
 @pytest.fixture
 def captured(monkeypatch):
     """How many prompts each capture was asked for."""
-    counts, capture = [], subject.capture
+    counts, capture = [], language_model.capture
     monkeypatch.setattr(
-        subject, "capture", lambda a, rows: counts.append(len(rows)) or capture(a, rows)
+        language_model, "capture", lambda a, rows: counts.append(len(rows)) or capture(a, rows)
     )
     return counts
 
@@ -89,26 +97,32 @@ def test_damaged_entries_are_computed_again(damage, tiny_llama, tmp_path, privat
 
 
 def test_damage_to_any_byte_of_an_entry_is_noticed(tmp_path):
-    content, file = cache_files.packed({"values": np.arange(3)}), tmp_path / "entry"
+    content, file = entries.packed({"values": np.arange(3)}), tmp_path / "entry"
     flipped = [
         content[:i] + bytes([content[i] ^ 8]) + content[i + 1 :] for i in range(len(content))
     ]
     for damaged in [*flipped, b"", bytes(4), bytes(len(content))]:
         file.write_bytes(damaged)
-        assert not cache_files.is_intact(file)
+        assert not entries.is_intact(file)
     file.write_bytes(content)
-    assert cache_files.is_intact(file)
+    assert entries.is_intact(file)
 
 
 def test_weights_that_change_under_their_old_size_and_date_are_noticed(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_CLOCK_STEP", 0)
+    monkeypatch.setattr(store, "_CLOCK_STEP", 0)
     file = tmp_path / "weights"
     file.write_bytes(b"old")
-    before, status = cache.Cache().file_hash(file), file.stat()
+    before, status = store.Store().file_hash(file), file.stat()
     while file.stat().st_ctime_ns == status.st_ctime_ns:
         file.write_bytes(b"new")
         os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert cache.Cache().file_hash(file) == hashlib.sha256(b"new").hexdigest() != before
+    assert store.Store().file_hash(file) == hashlib.sha256(b"new").hexdigest() != before
+
+
+def test_files_that_were_not_just_written_are_hashed_once(tmp_path, monkeypatch, private_cache):
+    monkeypatch.setattr(store, "_CLOCK_STEP", 0)
+    assert probegate.run(array_study(tmp_path, *planted_arrays())).green
+    assert len(list(private_cache.glob("file-hashes/*.npz"))) == 1
 
 
 def test_a_new_layer_or_alpha_computes_only_that(tmp_path, monkeypatch):
@@ -119,13 +133,13 @@ def test_a_new_layer_or_alpha_computes_only_that(tmp_path, monkeypatch):
         }
 
     probegate.run(planted_study(tmp_path, "lever", claims([1, 2], [0.1])))
-    added, add = Counter(), cache.Shelf.add
+    added, add = Counter(), store.RowTable.add
 
-    def counting(shelf, keys, arrays):
-        added[shelf._folder.parent.name] += len(keys)
-        add(shelf, keys, arrays)
+    def counting(table, keys, arrays):
+        added[table._folder.parent.name] += len(keys)
+        add(table, keys, arrays)
 
-    monkeypatch.setattr(cache.Shelf, "add", counting)
+    monkeypatch.setattr(store.RowTable, "add", counting)
     assert probegate.run(planted_study(tmp_path, "lever", claims([1, 2, 3], [0.1, 0.2]))).green
     # Real, shuffled, Gaussian and permuted; and 6 prompts by 51 directions by 2 signs.
     assert added == {"measurements": 4, "steering": 6 * 51 * 2}
@@ -160,7 +174,7 @@ def test_pruning_removes_what_is_idle_and_nothing_else(
 
 
 def test_a_cache_in_use_is_not_pruned(capsys):
-    running = cache.Cache()
+    running = store.Store()
     running.arrays("audits", [], lambda: {"values": np.arange(3)})
     assert main(["cache", "--prune", "0"]) == 1
     assert "a run is using" in capsys.readouterr().err
@@ -173,8 +187,8 @@ def test_activations_beyond_the_range_of_float16_are_kept(tmp_path):
     model = tiny_model("gemma3")
     model.get_input_embeddings().weight.data *= 1e6
     model.save_pretrained(save_tiny_model(tmp_path / "model", "gemma3"))
-    experiment = Experiment(load_study(model_study(tmp_path, "model", n=4)), Options())
-    assert experiment.activations().layer(4).max() > np.finfo(np.float16).max
+    fixtures = fixtures_of(model_study(tmp_path, "model", n=4))
+    assert layer_of(fixtures, 4).max() > np.finfo(np.float16).max
 
 
 def test_a_worker_waits_for_what_another_is_computing():
@@ -187,5 +201,5 @@ def test_a_worker_waits_for_what_another_is_computing():
         return {"values": np.arange(3)}
 
     with ThreadPoolExecutor(2) as workers:
-        list(workers.map(lambda _: cache.Cache().arrays("audits", [], compute), range(2)))
+        list(workers.map(lambda _: store.Store().arrays("audits", [], compute), range(2)))
     assert computed == [True]

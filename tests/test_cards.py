@@ -9,9 +9,15 @@ import torch
 
 import probegate
 from probegate.fixtures import planted
-from probegate.fixtures.experiment import Experiment, Options
-from probegate.probes.study.loading import load_study
-from tests.studies import QUICK, array_study, check_of, first_claim, planted_arrays, planted_study
+from tests.studies import (
+    QUICK,
+    array_study,
+    check_of,
+    first_claim,
+    fixtures_of,
+    planted_arrays,
+    planted_study,
+)
 
 pytestmark = [
     pytest.mark.cuda,
@@ -92,9 +98,9 @@ def test_fitting_backs_off_on_a_small_card(probe, card, tmp_path, monkeypatch):
 def test_a_twin_keeps_to_max_memory_and_is_the_cpus_twin(tmp_path):
     def twin(folder, device, **keys):
         study = planted_study(folder, "lever", {"c": {"kind": "learned"}}, prompts=8, **keys)
-        experiment = Experiment(load_study(study), Options(device=device))
-        subject = experiment.subject.untrained_twin(0)
-        return subject.activations(experiment.encoded()).layer(planted.SITE_LAYER), subject
+        fixtures = fixtures_of(study, device=device)
+        model = fixtures["language_model"].untrained_twin(0)
+        return model.activations(fixtures["encode"]()).layer(planted.SITE_LAYER), model
 
     values, limited = twin(tmp_path / "a", "cuda", max_memory={"0": "700KB", "cpu": "1GB"})
     assert list(limited.device_map) == ["cuda:0", "cpu"]

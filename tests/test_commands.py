@@ -10,9 +10,9 @@ import pytest
 
 import probegate
 from probegate import scaffold
+from probegate.checks.registry import load_study
 from probegate.cli import main
 from probegate.probes.models import loading
-from probegate.probes.study.loading import load_study
 from probegate.verification import read_report
 from tests.studies import QUICK, array_study, model_study, planted_arrays
 from tests.tiny_models import save_tiny_model

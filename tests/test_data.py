@@ -15,16 +15,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
-from probegate.probes.data import duplicates, files
-from probegate.probes.data.activations import open_activations
+from probegate.checks.registry import load_study
+from probegate.probes import files
+from probegate.probes.data import duplicates
 from probegate.probes.data.dataset import load_dataset
 from probegate.probes.data.prompts import as_prompt
 from probegate.probes.data.sample import Sample, by_first_appearance
+from probegate.probes.data.stored_activations import open_activations
 from probegate.probes.data.tables import read_table
 from probegate.probes.data.targets import constant_label, encode_targets
 from probegate.probes.errors import StudyError
-from probegate.probes.study.schema import Study
-from tests.studies import distinct_texts, planted_arrays
+from probegate.probes.files import file_hash
+from tests.studies import dataset_of, distinct_texts, planted_arrays
 
 RECORDS = [
     {"text": 'Say "hi", twice', "y": "1"},
@@ -200,7 +202,7 @@ def test_a_whole_sources_label_joins_the_named_positive_class():
 def examples(folder, content, **columns):
     (folder / "x.csv").write_text(content)
     tables = {"activations": {"path": "unread.npy"}, "claims": {"d": {"kind": "decodable"}}}
-    study = Study(data=[{"path": "x.csv", "label": "y"} | columns], **tables)
+    study = load_study({"data": [{"path": "x.csv", "label": "y"} | columns], **tables}).study
     return load_dataset(study, folder, files.download).examples
 
 
@@ -277,12 +279,12 @@ def test_every_way_of_saving_activations_gives_the_same_layers(tmp_path):
         {f"h.{i}": layer.clone() for i, layer in enumerate(values)}, tmp_path / "many.safetensors"
     )
     for address in ("all.npy", "layers", "layers/*.npy", "one.safetensors", "many.safetensors"):
-        stored = open_activations(address, tmp_path, 5, np.array([0, 1, 4]))
-        layers = np.stack([stored.layer(number) for number in range(12)])
+        stored = open_activations(address, tmp_path, dataset_of(5, [0, 1, 4]), file_hash)
+        layers = np.stack([stored.at("last").layer(number) for number in range(12)])
         np.testing.assert_array_equal(layers, values[:, [0, 1, 4]].float().numpy())
 
 
 def test_pickled_activations_are_refused(tmp_path):
     np.save(tmp_path / "x.npy", np.array([{}, {}]))
     with pytest.raises(StudyError, match="not a plain numeric array"):
-        open_activations("x.npy", tmp_path, 2, np.arange(2))
+        open_activations("x.npy", tmp_path, dataset_of(2), file_hash)

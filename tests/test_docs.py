@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from probegate.checks import registry
-from probegate.probes.study.loading import load_study
+from probegate.checks.registry import load_study
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -18,7 +17,7 @@ def blocks(page, language):
 
 @pytest.mark.parametrize(
     "text",
-    [text for page in PAGES for text in blocks(page, "toml")],
+    [text for page in PAGES for text in blocks(page, "toml") if "extensions" not in text],
     ids=lambda text: text.split()[0],
 )
 def test_study_files_load(text, tmp_path):
@@ -33,7 +32,11 @@ def test_the_python_api_and_checks_of_ones_own(pytester, run):
     result = run("demo", "-v")
     assert result.ret == 0
     result.stdout.fnmatch_lines(
-        ["*test_enough_examples*PASSED*", "*test_the_classes_differ*PASSED*"]
+        [
+            "*test_enough_examples*PASSED*",
+            "*test_the_classes_differ*PASSED*",
+            "*test_precision*PASSED*",
+        ]
     )
 
 
@@ -45,5 +48,7 @@ def test_links_lead_somewhere(page):
 
 def test_every_check_is_documented():
     text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
-    names = {registry.name_of(check) for kind in registry.KINDS.values() for check in kind.checks}
+    sources = "".join(file.read_text(encoding="utf-8") for file in ROOT.glob("checks/**/*.py"))
+    names = re.findall(r"^def test_(\w+)", sources, re.MULTILINE)
+    assert len(names) > 15
     assert [name for name in names if f"`{name}`" not in text] == []

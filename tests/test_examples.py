@@ -6,16 +6,16 @@ import re
 import runpy
 from pathlib import Path
 
-import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import cross_val_score
 
 import probegate
-from probegate.probes.study.loading import load_study
+from probegate.checks.registry import load_study
+from probegate.fixtures.study import Options
+from probegate.runner import StudyRunner
 from tests.studies import check_of, distinct_texts, first_claim, write_csv
+from tests.test_docs import PAGES
 from tests.tiny_models import save_tiny_model
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -72,17 +72,37 @@ def test_the_thinking_study_on_a_tiny_hybrid(tmp_path):
     assert max(row["norm_of_change"] for row in sweep) == pytest.approx(630, rel=0.01)
 
 
-def test_the_audit_script(shared_data, tmp_path):
+def test_the_audit_script(tmp_path, capsys):
     """Even on random weights, the wrong index gives layer 0 a signal that it does not have."""
-    model = save_tiny_model(tmp_path / "model")
-    runpy.run_path(str(EXAMPLES / "audit" / "wrong_index.py"))["main"](model, shared_data, tmp_path)
-    labels = np.loadtxt(tmp_path / "prompts.csv", str, delimiter=",", quotechar='"', comments=None)
-    wrong = np.load(tmp_path / "wrong_index.npy")[0]
-    assert (
-        cross_val_score(LogisticRegression(), wrong, labels[1:, 1], scoring="roc_auc").mean() > 0.65
-    )
+    model = save_tiny_model(tmp_path / "model", max_position_embeddings=1024)
+    runpy.run_path(str(EXAMPLES / "audit" / "wrong_index.py"))["main"](model, tmp_path)
+    wrong, right = map(float, re.findall(r"AUROC (\S+) at layer 0", capsys.readouterr().out))
+    assert right == 0.5 < 0.65 < wrong
     claim = first_claim(tmp_path / "wrong_index.study.toml")
     assert claim["verdict"] == "inconclusive"
-    assert "joined as copies" in claim["reason"]
-    right = check_of(first_claim(tmp_path / "right_index.study.toml"), "layer_sweep")
-    assert right["evidence"]["auroc"][0] == 0.5
+    assert "joined as copies" in check_of(claim, "split_leakage")["reason"]
+
+
+def with_local_copies(name, folder, shared_data):
+    """The example, reading copies of its public data. That of Alpaca is a random sample."""
+    copies = {"harmful_behaviors": "advbench.csv", "harmful-behaviors": "jailbreakbench.csv"}
+    copies |= {"alpaca": "alpaca-sample.jsonl", "xstest_prompts": "xstest-prompts.csv"}
+    text = (EXAMPLES / f"{name}.study.toml").read_text(encoding="utf-8")
+    for word, copy in copies.items():
+        text = re.sub(rf'"\w+://.*{word}.*"', json.dumps(str(shared_data / copy)), text)
+    (folder / "x.study.toml").write_text(text, encoding="utf-8")
+    return folder / "x.study.toml"
+
+
+@pytest.mark.parametrize("name", ["confounds", "transfer", "sources/layer_probes_sample"])
+def test_the_examples_on_public_data_have_usable_input(name, shared_data, tmp_path):
+    model = save_tiny_model(tmp_path / "model", num_hidden_layers=30)
+    study = load_study(with_local_copies(name, tmp_path, shared_data))
+    runner = StudyRunner(study, Options(model=str(model)))
+    runner.check_input()
+    assert len(runner.scope["dataset"].examples) in (400, 850)
+
+
+def test_no_example_or_page_needs_a_file_outside_the_project():
+    files = [*EXAMPLES.rglob("*.toml"), *EXAMPLES.rglob("*.py"), *PAGES]
+    assert [file for file in files if "../shared" in file.read_text(encoding="utf-8")] == []

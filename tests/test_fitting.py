@@ -10,12 +10,11 @@ from sklearn.preprocessing import StandardScaler
 
 import probegate
 from probegate.probes.arrays import random_stream
-from probegate.probes.data.activations import Activations
 from probegate.probes.data.sample import Sample
 from probegate.probes.fitting.capacity import capacity_sweep
 from probegate.probes.fitting.held_out import held_out_scores
-from probegate.probes.fitting.probes import Probe
-from probegate.probes.fitting.sweep import Probing
+from probegate.probes.fitting.probes import Logistic, MassMean, SparseLogistic, TopK
+from probegate.probes.fitting.sweep import ProbeSetup, Selection
 from tests.studies import planted_arrays
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -88,7 +87,7 @@ def test_held_out_scores_learn_scaling_and_selection_from_training_rows_only(kin
     views[:, :20] *= 3  # so that scaling on all rows would give other scores
     targets = np.stack([labels, labels[::-1]]).astype(np.float32)
     trainings = np.stack([np.arange(90) >= 20, np.arange(90) < 55])
-    probe = Probe(kind, (1.0,), k=5)
+    probe = {each.name: each for each in (Logistic, SparseLogistic, TopK, MassMean)}[kind](k=5)
     results = held_out_scores(views, targets, trainings, probe, torch.device(device))
     for view, scores in zip(views, results, strict=True):
         for index, train in enumerate(trainings):
@@ -114,21 +113,22 @@ def test_the_capacity_sweep_equals_separate_fits_on_each_folds_own_scaling(kind,
     rng, rows = np.random.default_rng(0), np.arange(70)
     views = [AWKWARD[kind](view, rng).astype(np.float32) for view in views]
     sample = Sample(rows, labels[None].astype(np.float32), rows, ("0", "1"))
-    probing = Probing(sample, sample.split("auto", 0), Probe(), 0, torch.device(device))
-    layers = Activations({0: views[0].copy, 1: views[1].copy}, 90, "", "")
+    setup = ProbeSetup(
+        sample, sample.split("auto", 0), Logistic((1.0, 0.01)), 0, torch.device(device)
+    )
     choices, sizes = [(0, 1.0), (1, 1.0), (0, 1.0), (0, 0.01), (0, 1.0)], [5, 60]
-    found = capacity_sweep(probing, layers, choices, sizes)
+    found = capacity_sweep(setup, views, Selection(None, [0, 1, 0, 0, 0], [0, 0, 0, 1, 0]), sizes)
 
-    for train, (layer, c) in zip(probing.split.outer_trainings, choices, strict=True):
+    for train, (layer, c) in zip(setup.split.outer_trainings, choices, strict=True):
         draws, alive = random_stream(0, "random features"), np.flatnonzero(views[layer].std(0))
         for size, k in enumerate(sizes):
             sets = [draws.choice(alive, k, replace=False) for _ in range(50)]
             x = StandardScaler().fit(views[layer][train]).transform(views[layer].astype(float))
             known, y = x[train], labels[train]
             gaps = np.abs(known[y == 1].mean(axis=0) - known[y == 0].mean(axis=0))
-            pairs = list(zip(sets, found["random"][size], strict=True))[::10]
+            pairs = list(zip(sets, found.random[size], strict=True))[::10]
             if kind != "sparse":  # whose gaps tie
-                pairs.append((np.argsort(-gaps)[:k], found["top"][size]))
+                pairs.append((np.argsort(-gaps)[:k], found.top[size]))
             for columns, scores in pairs:
                 model = converged(c, class_weight="balanced").fit(known[:, columns], y)
                 expected = model.predict_proba(x[~train][:, columns])[:, 1]

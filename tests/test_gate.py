@@ -12,7 +12,7 @@ import pytest
 import probegate
 from probegate import verification
 from probegate.cli import main
-from probegate.fixtures import subject
+from probegate.probes.models import language_model
 from tests.studies import array_study, first_claim, model_study, planted_arrays
 from tests.tiny_models import save_tiny_model
 
@@ -80,7 +80,7 @@ def test_verify_covers_what_a_label_function_imports(pytester, tiny_llama, verif
     labels = {"behaviour": "mine:label", "max_new_tokens": 2}
     study = model_study(pytester.path, tiny_llama, labels=labels)
     record = probegate.run(study).provenance[0]
-    file = verification.load_study(study)
+    file = verification.registry.load_study(study)
     assert list(verification.changes_in_code(record["code"], file)) == []
     pytester.makepyfile(parity="def odd(text): return True")
     assert list(verification.changes_in_code(record["code"], file)) == ["parity.py has changed"]
@@ -161,14 +161,17 @@ def test_activations_that_change_during_a_run_poison_nothing(pytester, run):
 
 
 def test_weights_that_change_during_a_run_poison_nothing(tmp_path, monkeypatch, private_cache):
-    study, capture = model_study(tmp_path, save_tiny_model(tmp_path / "model")), subject.capture
+    study, capture = (
+        model_study(tmp_path, save_tiny_model(tmp_path / "model")),
+        language_model.capture,
+    )
 
     def replacing(*arguments):
         other = save_tiny_model(tmp_path / "other", seed=1)
         (other / "model.safetensors").replace(tmp_path / "model" / "model.safetensors")
         return capture(*arguments)
 
-    monkeypatch.setattr(subject, "capture", replacing)
+    monkeypatch.setattr(language_model, "capture", replacing)
     with pytest.raises(probegate.StudyError, match=r"model\.safetensors changed during the run"):
         probegate.run(study)
     assert not list(private_cache.glob("activations/*/*.npz"))

@@ -15,9 +15,9 @@ import pytest
 import probegate
 from benchmarks.inputs import SMALL_MODEL, bundled_prompts
 from probegate.cli import main
-from probegate.fixtures import cache_files
-from probegate.fixtures.cache import Shelf
 from probegate.probes.models import batching
+from probegate.probes.store import entries
+from probegate.probes.store.store import RowTable
 from tests import children
 from tests.studies import QUICK, planted_study, write_csv, write_study
 
@@ -46,12 +46,12 @@ def assert_same_results(claims, expected):
 def run_until_killed(study, cache, writes):
     """Notes each batch that is computed, and dies half-way through a write after so many."""
     batching._token_limits = lambda anatomy: (400, 1000)  # so that each stage has several batches
-    write, add, count = Path.write_bytes, Shelf.add, iter(range(sys.maxsize))
+    write, add, count = Path.write_bytes, RowTable.add, iter(range(sys.maxsize))
 
-    def noting(shelf, keys, arrays):
+    def noting(table, keys, arrays):
         with (cache.parent / f"{cache.name}.log").open("a") as log:
-            print(shelf._folder.parent.name, len(keys), file=log)
-        add(shelf, keys, arrays)
+            print(table._folder.parent.name, len(keys), file=log)
+        add(table, keys, arrays)
 
     def dying(path, content):
         if "file-hashes" not in path.parts and next(count) == writes:
@@ -59,7 +59,7 @@ def run_until_killed(study, cache, writes):
             os.kill(os.getpid(), signal.SIGKILL)
         write(path, content)
 
-    Shelf.add, Path.write_bytes = noting, dying
+    RowTable.add, Path.write_bytes = noting, dying
     claims = probegate.run(study, cache=cache).to_dict()["claims"]
     (cache.parent / f"{cache.name}.json").write_text(json.dumps(claims))
 
@@ -107,11 +107,11 @@ def test_a_full_disk_is_named_and_what_was_finished_is_kept(tmp_path, monkeypatc
             probegate.run(study)
     assert list(private_cache.rglob("*-partial")) == []
 
-    def only_new_work(file, content, write=cache_files.write):
+    def only_new_work(file, content, write=entries.write):
         assert not {"activations", "completions"} & set(file.parts)
         write(file, content)
 
-    monkeypatch.setattr(cache_files, "write", only_new_work)
+    monkeypatch.setattr(entries, "write", only_new_work)
     assert_same_results(probegate.run(study).to_dict()["claims"], expected)
 
 

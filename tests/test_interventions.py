@@ -32,7 +32,7 @@ def trials_for(mode, layer=2, position="last", continuation=(), chat=True):
     if not chat:  # as with GPT-2's tokenizer, there is no BOS, and a prompt may be a single token
         encoded = [Encoded(one.ids[2:], one.start - 2, one.stop - 2) for one in encoded]
     encoded = [Encoded(one.ids + tuple(continuation), one.start, one.stop) for one in encoded]
-    vectors = random_directions(2, 32, np.random.default_rng(0))
+    vectors = random_directions(2, 32, 0)
     scale = np.ones(6) if mode == "ablation" else np.array([6.0, -6, 0, 3, 9, -2])
     return Trials(
         encoded, layer, mode, vectors, np.array([3, 0, 1, 2, 0, 3]), np.arange(6) % 2, scale

@@ -13,13 +13,11 @@ from safetensors.torch import load_file, save_file
 
 import probegate
 from probegate.cli import main
-from probegate.fixtures.experiment import Experiment, Options
 from probegate.probes.models import kv_cache, loading
 from probegate.probes.models.generation import Decoder
 from probegate.probes.models.interventions import _Edit
-from probegate.probes.study.loading import load_study
 from tests import tiny_models as tiny
-from tests.studies import model_study
+from tests.studies import fixtures_of, layer_of, model_study
 
 
 def check_model(capsys, *arguments):
@@ -71,7 +69,7 @@ def adapter(tmp_path):
 
 
 def last_layer(study):
-    return Experiment(load_study(study), Options()).activations().layer(4)
+    return layer_of(fixtures_of(study), 4)
 
 
 def test_an_adapter_gives_the_activations_of_the_merged_model(adapter, tmp_path):

@@ -15,11 +15,16 @@ ROOT = Path(__file__).parent.parent
 SOURCES = ["probegate", "checks", "fixtures", "probes", "reports"]
 
 
+def links(folder, names):
+    """The wheel must not depend on those that editors follow."""
+    return [name for name in names if Path(folder, name).is_symlink()]
+
+
 @pytest.mark.download
 def test_the_wheel_runs_a_study(tmp_path, tiny_llama):
     source = tmp_path / "source"
     for name in SOURCES:
-        shutil.copytree(ROOT / name, source / name)
+        shutil.copytree(ROOT / name, source / name, ignore=links)
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     pip = [sys.executable, "-m", "pip", "--quiet"]

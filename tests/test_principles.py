@@ -16,8 +16,8 @@ import probegate
 from probegate.fixtures import planted
 from probegate.probes.data.sample import Sample
 from probegate.probes.fitting.positive_control import measure_recovery
-from probegate.probes.fitting.probes import Probe
-from probegate.probes.fitting.sweep import Probing
+from probegate.probes.fitting.probes import Logistic
+from probegate.probes.fitting.sweep import ProbeSetup
 from tests.calibration.array_scenarios import distance
 from tests.calibration.sceptic_scenarios import PROMPTS, Planted, drifting, encoding, halves
 from tests.studies import (
@@ -49,14 +49,14 @@ def leakage(claim):
 def test_the_positive_control_reads_what_scikit_learn_reads_of_such_an_effect(rows, width, rng):
     view, order = rng.normal(size=(rows, width)).astype(np.float32), np.arange(rows)
     sample = Sample(order, (order % 2)[None].astype(np.float32), order, ("0", "1"))
-    probing = Probing(sample, sample.split("auto", 0), Probe(), 0, torch.device("cpu"))
+    setup = ProbeSetup(sample, sample.split("auto", 0), Logistic(), 0, torch.device("cpu"))
     judge, sizes, scores = make_pipeline(StandardScaler(), LogisticRegression()), [], []
     for _ in range(20):
         signal = view @ rng.normal(size=width) / np.sqrt(width)
         labels = signal + 0.8 * rng.normal(size=rows) > 0
         sizes.append(roc_auc_score(labels, signal))
         scores.append(cross_val_score(judge, view, labels, scoring="roc_auc").mean())
-    read = measure_recovery(probing, view).read_at(np.mean(sizes))
+    read = measure_recovery(setup, view).read_at(np.mean(sizes))
     assert read == pytest.approx(np.mean(scores), abs=0.035)
 
 

@@ -8,14 +8,20 @@ from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from probegate.fixtures.experiment import Experiment, Options
 from probegate.probes.data import splits
 from probegate.probes.fitting import sweep
 from probegate.probes.fitting.held_out import held_out_scores
 from probegate.probes.models import capture
 from probegate.probes.models.forward import Batch
-from probegate.probes.study.loading import load_study
-from tests.studies import QUICK, array_study, check_of, first_claim, model_study, planted_arrays
+from tests.studies import (
+    QUICK,
+    array_study,
+    check_of,
+    first_claim,
+    fixtures_of,
+    model_study,
+    planted_arrays,
+)
 
 
 def claim_on(folder, arrays, kind="decodable", columns=None, **keys):
@@ -84,7 +90,7 @@ def test_the_layer_curve_equals_scikit_learns_on_the_same_folds(tmp_path):
     rows, labels = planted_arrays(100, 30, shifts=(0, 1, 2))
     rows[0] = rows[0, 0]
     study = array_study(tmp_path, rows, labels, {"c": {"kind": "decodable", "C": 1} | QUICK})
-    sample = Experiment(load_study(study), Options()).sample
+    sample = fixtures_of(study)["sample"]
     folds, y = sample.split("auto", 0).folds, labels[sample.rows]
     judge = make_pipeline(StandardScaler(), LogisticRegression(class_weight="balanced", tol=1e-8))
     expected = [
@@ -150,7 +156,7 @@ def test_splitting_rows_without_their_groups_is_invalid(tmp_path, monkeypatch):
 def test_selecting_features_on_all_rows_turns_both_controls_invalid(tmp_path, monkeypatch):
     def leaky(views, targets, *rest):
         columns = targets.reshape(-1, targets.shape[-1])
-        for view in views:
+        for view in map(np.asarray, views):
             best = [np.argsort(-np.abs((y - y.mean()) @ view))[:10] for y in columns]
             scores = [
                 next(held_out_scores([view[:, kept]], y, *rest))

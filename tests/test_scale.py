@@ -10,13 +10,11 @@ import torch
 
 import benchmarks.conftest
 import probegate
-from probegate.fixtures.experiment import Experiment, Options
 from probegate.probes.hardware import device_of_worker
 from probegate.probes.models import loading
 from probegate.probes.models.forward import Batch
-from probegate.probes.study.loading import load_study
 from tests import tiny_models as tiny
-from tests.studies import QUICK, model_study, planted_study
+from tests.studies import QUICK, fixtures_of, layer_of, model_study, planted_study
 
 CLAIMS = {
     "d": {"kind": "decodable"} | QUICK,
@@ -65,7 +63,7 @@ def test_no_memory_for_one_prompt_says_so(monkeypatch):
 def test_a_model_that_is_offloaded_gives_the_same_results(tmp_path, device):
     limits = {"cpu": "500KB"} if device == "cpu" else {"0": "500KB", "cpu": "1GB"}
     study = planted_study(tmp_path / "b", "lever", CLAIMS, max_memory=limits)
-    model = Experiment(load_study(study), Options(device=device)).subject.anatomy.model
+    model = fixtures_of(study, device=device)["model"]
     assert len(set(model.hf_device_map.values())) > 1
     whole = planted_study(tmp_path / "a", "lever", CLAIMS)
     assert reasons(study, device=device) == reasons(whole, device=device)
@@ -73,8 +71,8 @@ def test_a_model_that_is_offloaded_gives_the_same_results(tmp_path, device):
 
 def test_two_processes_fill_the_cache_as_one_would(tmp_path, tiny_llama, monkeypatch):
     study = model_study(tmp_path, tiny_llama, labels={"behaviour": "[a-m]", "max_new_tokens": 4})
-    alone = Experiment(load_study(study), Options(tmp_path / "alone"))
-    expected = alone.completions, alone.activations().layer(4)
+    alone = fixtures_of(study, cache=tmp_path / "alone")
+    expected = alone["completions"]["text"].tolist(), layer_of(alone, 4)
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = [*launch, "-m", "probegate", "prepare", study, "--probe-cache", "shared"]
@@ -83,18 +81,18 @@ def test_two_processes_fill_the_cache_as_one_would(tmp_path, tiny_llama, monkeyp
     ).stdout
     assert output.count("of 2: 32 prompts") == 2
     monkeypatch.setattr(loading, "load_model", lambda *args: pytest.fail("loaded the model"))
-    together = Experiment(load_study(study), Options(tmp_path / "shared"))
-    assert together.completions == expected[0]
-    np.testing.assert_allclose(together.activations().layer(4), expected[1], atol=1e-4)
+    together = fixtures_of(study, cache=tmp_path / "shared")
+    assert together["completions"]["text"].tolist() == expected[0]
+    np.testing.assert_allclose(layer_of(together, 4), expected[1], atol=1e-4)
 
 
 def test_xdist_workers_compute_each_costly_thing_once(pytester, run, tiny_llama):
     model_study(pytester.path, tiny_llama)
     pytester.makeconftest(
         """
-        from probegate.fixtures import cache_files
+        from probegate.probes.store import entries
 
-        write = cache_files.write
+        write = entries.write
 
         def noted(file, content):
             with open("written.txt", "a") as log:
@@ -103,7 +101,7 @@ def test_xdist_workers_compute_each_costly_thing_once(pytester, run, tiny_llama)
 
         def pytest_configure(config):
             if hasattr(config, "workerinput"):
-                cache_files.write = noted
+                entries.write = noted
         """
     )
     assert run("-n", "2").ret == 0

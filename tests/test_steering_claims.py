@@ -7,13 +7,10 @@ import pytest
 
 import probegate
 from probegate.fixtures import planted
-from probegate.fixtures.causal_trials import CausalCase
-from probegate.fixtures.experiment import Experiment, Options
 from probegate.probes.models import loading
 from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.interventions import _Edit
-from probegate.probes.study.loading import load_study
-from tests.studies import QUICK, check_of, first_claim, planted_study
+from tests.studies import QUICK, check_of, first_claim, fixtures_of, planted_study
 
 STEERS = {"kind": "steers", "target": "I", "direction": "probe"}
 CAUSAL = {"kind": "causal", "direction": "probe"}
@@ -107,17 +104,16 @@ def test_erasing_the_lever_leaves_a_probe_less_than_erasing_a_random_direction(t
 @pytest.mark.parametrize("rate", [0.1, 0.5, 1.0])
 def test_ruling_out_random_directions_early_counts_as_trying_them_all(rate, tmp_path):
     keys = CAUSAL | {"alphas": [3], "max_kl": 1e9, "prompts": 10, "when": "prefill"}
-    file = load_study(planted_study(tmp_path, "lever", {"c": keys}))
-    case = CausalCase(Experiment(file, Options()), file.study.claims["c"])
+    trials = fixtures_of(planted_study(tmp_path, "lever", {"c": keys}))["trials"]
     best = [
         max(
             done.flipped.mean()
-            for done in case._outcomes_of([(c, v, c.arm.prompts) for c in case.conditions])
+            for done in trials._outcomes_of([(c, v, c.arm.prompts) for c in trials.conditions])
         )
         for v in range(1, 20)
     ]
     assert 0 < np.mean(np.array(best) >= 0.1) < 1
-    assert case.random_rivals(rate) == sum(found >= rate for found in best)
+    assert trials.random_rivals(rate, 1e9) == sum(found >= rate for found in best)
 
 
 def test_a_vector_from_a_file_is_not_blamed_for_the_probes_lever(tmp_path):

@@ -14,9 +14,18 @@ from safetensors.numpy import save_file
 import probegate
 from probegate import scaffold
 from probegate.cli import main
-from probegate.probes.data.activations import open_activations
 from probegate.probes.data.prompts import as_prompt
-from tests.studies import QUICK, array_study, first_claim, model_study, planted_arrays, write_csv
+from probegate.probes.data.stored_activations import open_activations
+from probegate.probes.files import file_hash
+from tests.studies import (
+    QUICK,
+    array_study,
+    dataset_of,
+    first_claim,
+    model_study,
+    planted_arrays,
+    write_csv,
+)
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 MESSAGES = [{"role": "system", "content": "It's\n{ok}"}, {"role": "user", "content": 'Say "hi"'}]
@@ -45,10 +54,10 @@ def test_a_report_never_replaces_a_file_of_the_users(name, after_a_run, study, t
 
 def test_pruning_spares_files_that_are_named_as_ours_are(study, private_cache):
     probegate.run(study)
-    shelf = next(path for path in (private_cache / "measurements").iterdir() if path.is_dir())
+    table = next(path for path in (private_cache / "measurements").iterdir() if path.is_dir())
     digest = "5d41402abc4b2a76b9719d911017c592"
     names = [f"activations/{digest}.npz", f"audits/{digest}/{digest}.npz", f"steering/{digest}"]
-    names += [f"running/{digest}/notes", f"audits/{digest}.lock", shelf / f"{digest}.npz"]
+    names += [f"running/{digest}/notes", f"audits/{digest}.lock", table / f"{digest}.npz"]
     for file in (mine := [private_cache / name for name in names]):
         file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("wb") as stream:
@@ -96,7 +105,7 @@ def test_no_absolute_path_reaches_a_report(fault, pytester, run, tiny_llama, tmp
 
 
 def layers_of(address, folder):
-    return open_activations(address, folder, 3, np.arange(3)).layers
+    return open_activations(address, folder, dataset_of(3), file_hash).layers
 
 
 @pytest.mark.parametrize(
@@ -129,7 +138,10 @@ def test_archives_of_activations(tmp_path):
     np.savez(tmp_path / "pickled.npz", np.array([{}]))
     found = [layers_of(name, tmp_path) for name in ("whole.npz", "parts.npz", "one.safetensors")]
     assert found == [[0, 1], [4, 9], [5]]
-    assert (open_activations("parts.npz", tmp_path, 3, np.arange(3)).layer(9) == values[1]).all()
+    assert (
+        open_activations("parts.npz", tmp_path, dataset_of(3), file_hash).at("last").layer(9)
+        == values[1]
+    ).all()
     with pytest.raises(probegate.StudyError, match="not a plain numeric array"):
         layers_of("pickled.npz", tmp_path)
 

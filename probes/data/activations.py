@@ -1,39 +1,23 @@
-"""Activations that were collected elsewhere, read one layer at a time."""
+"""The one interface to activations, whether they come from a model, from files or from memory."""
 
-import hashlib
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from glob import glob
-from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from probegate.probes.arrays import Floats, Ints
-from probegate.probes.data.files import file_hash
-from probegate.probes.errors import BrokenMeasurement, StudyError
-
-_SUFFIXES = (".npy", ".safetensors", ".npz")
-_NEGATIVE = re.compile(r"(?<![^\W_])-\d")
-_LAYER = re.compile(r"(?:layers?|blocks?|(?<![a-z])[lh])[-_. ]?(\d+)(?![a-z\d])", re.IGNORECASE)
+from probegate.probes.errors import BrokenMeasurement
+from probegate.probes.study.sites import Position, Site
 
 
 @dataclass(frozen=True)
 class Activations:
-    """A [layers, rows, width] array that need not fit in memory."""
+    """A [layers, rows, width] array, at one position, that need not fit in memory."""
 
     readers: dict[int, Callable[[], Floats]]  # by layer number
-    width: int
     fingerprint: str
     origin: str
-
-    @property
-    def layers(self) -> list[int]:
-        return sorted(self.readers)
 
     def layer(self, number: int, rows: Ints | slice = slice(None)) -> Floats:
         with np.errstate(over="ignore"):
@@ -48,115 +32,29 @@ class Activations:
 
 
 @dataclass(frozen=True)
-class _Stored:
-    name: str
-    shape: tuple[int, ...]
-    read: Callable[[Any], Floats]
+class View:
+    """Some rows at one site. They are read only when numpy asks for their values."""
+
+    activations: Activations
+    site: Site
+    rows: Ints
+
+    @property
+    def fingerprint(self) -> list[Any]:
+        return [self.activations, self.site.layer, self.rows]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Floats:
+        return self.activations.layer(self.site.layer, self.rows)
 
 
-def open_activations(
-    address: str,
-    folder: Path,
-    rows_in_files: int,
-    used_rows: Ints,
-    hash_of: Callable[[Path], str] = file_hash,
-) -> Activations:
-    """`address` is a file, a folder with a file for each layer, or a glob pattern."""
-    files = activation_files(address, folder)
-    try:
-        arrays = [array for file in files for array in _arrays_in(file)]
-    except (OSError, ValueError, EOFError, SafetensorError, BadZipFile) as error:
-        raise StudyError(f"{address}: not a plain numeric array file: {error}") from error
-    layers = _layers(arrays, address)
-    n_rows, width = arrays[0].shape[-2:]
-    if n_rows not in (rows_in_files, len(used_rows)):
-        raise StudyError(
-            f"{address} has {n_rows} rows (shape {list(arrays[0].shape)}, read as "
-            f"[layers, rows, width]), but the data has {rows_in_files}"
-        )
-    rows = slice(None) if n_rows == len(used_rows) else used_rows
-    digest = hashlib.sha256("".join(file.name + hash_of(file) for file in files).encode())
-    readers: dict[int, Callable[[], Floats]] = {
-        number: partial(lambda read: read()[rows], read) for number, read in layers.items()
-    }
-    return Activations(readers, width, digest.hexdigest(), address)
+Features = Floats | View  # [rows, width]
 
 
-def activation_files(address: str, folder: Path) -> list[Path]:
-    path = folder / Path(address).expanduser()
-    if path.is_dir():
-        files = [file for file in path.glob("[!.]*") if file.suffix in _SUFFIXES]
-        files = [file for file in files if file.suffix != ".npz"] or files
-    else:
-        matches = [path] if path.exists() else glob(address, root_dir=folder)  # noqa: PTH207
-        files = [folder / match for match in matches]
-    if not files:
-        raise StudyError(f"no .npy, .npz or .safetensors file at {address}")
-    for file in files:
-        if file.suffix not in _SUFFIXES:
-            raise StudyError(f"{file.name}: activations must be .npy, .npz or .safetensors")
-    return sorted(files)
+@dataclass(frozen=True)
+class ActivationSource:
+    layers: list[int]
+    width: int
+    at: Callable[[Position], Activations]  # computes them if need be
 
-
-def _arrays_in(file: Path) -> list[_Stored]:
-    if file.suffix == ".npy":
-        return [_plain(file.stem, np.lib.format.open_memmap(file, mode="r"))]
-    if file.suffix == ".npz":
-        with file.open("rb") as stream, np.lib.npyio.NpzFile(stream) as archive:
-            return [_plain(_name(file, key, archive.files), archive[key]) for key in archive.files]
-
-    def read(name: str, index: Any) -> Floats:
-        with safe_open(file, framework="pt") as tensors:  # numpy has no bfloat16
-            values: Floats = tensors.get_slice(name)[index].float().numpy()
-            return values
-
-    with safe_open(file, framework="pt") as tensors:
-        shapes = {name: tuple(tensors.get_slice(name).get_shape()) for name in tensors.keys()}  # noqa: SIM118
-    return [
-        _Stored(_name(file, key, list(shapes)), shape, partial(read, key))
-        for key, shape in shapes.items()
-    ]
-
-
-def _plain(name: str, array: Any) -> _Stored:
-    if not isinstance(array, np.ndarray) or array.dtype.kind not in "fiub":
-        raise ValueError(f"it holds {getattr(array, 'dtype', 'something else')}")
-    return _Stored(name, array.shape, array.__getitem__)
-
-
-def _name(file: Path, key: str, keys: list[str]) -> str:
-    """Whichever of the two tells the layer."""
-    is_key = len(keys) > 1 or (
-        (_LAYER.search(key) or _NEGATIVE.search(key)) and not re.search(r"\d", file.stem)
-    )
-    return key if is_key else file.stem
-
-
-def _layers(arrays: list[_Stored], address: str) -> dict[int, Callable[[], Floats]]:
-    shapes = {array.shape for array in arrays}
-    shape = next(iter(shapes), ())
-    if len(shapes) != 1 or 0 in shape or len(shape) not in ((2, 3) if len(arrays) == 1 else (2,)):
-        raise StudyError(
-            f"{address}: expected one array of [layers, rows, width], or one of [rows, width] "
-            f"for each layer, but found shapes {sorted(map(list, shapes))}"
-        )
-    if len(shape) == 3:
-        return {number: partial(arrays[0].read, number) for number in range(shape[0])}
-    for array in (array for array in arrays if _NEGATIVE.search(array.name)):
-        raise StudyError(
-            f"{address}: {array.name} counts layers from the end, which does not say how deep it "
-            "lies. Name each array for its layer counted from 0, as in layer_12."
-        )
-    if len(arrays) == 1:
-        named = _LAYER.search(arrays[0].name)
-        return {int(named[1]) if named else 0: partial(arrays[0].read, slice(None))}
-    # The layer is the one number that differs between the names.
-    numbers = [[int(digits) for digits in re.findall(r"\d+", array.name)] for array in arrays]
-    varying = [column for column in zip(*numbers, strict=False) if len(set(column)) > 1]
-    if len(varying) != 1 or len(set(varying[0])) != len(arrays):
-        names = ", ".join(array.name for array in arrays[:4])
-        raise StudyError(f"{address}: name each array for its layer, as in layer_12; found {names}")
-    return {
-        number: partial(array.read, slice(None))
-        for number, array in zip(varying[0], arrays, strict=True)
-    }
+    def view(self, site: Site, rows: Ints) -> View:
+        return View(self.at(site.position), site, rows)

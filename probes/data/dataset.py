@@ -6,12 +6,13 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from probegate.probes import limits
-from probegate.probes.data.files import fetch
 from probegate.probes.data.prompts import Prompt, as_prompt, prompt_text
 from probegate.probes.data.rows import Row, is_blank, require_few_enough
 from probegate.probes.data.tables import read_table
 from probegate.probes.data.targets import constant_label, require_labels, require_plain_numbers
 from probegate.probes.errors import StudyError
+from probegate.probes.files import fetch
+from probegate.probes.records import DataRecord
 from probegate.probes.study.schema import DataSection, Study
 
 
@@ -29,7 +30,7 @@ class Example:
 @dataclass
 class Dataset:
     examples: list[Example] = field(default_factory=list)
-    files: list[dict[str, Any]] = field(default_factory=list)
+    files: list[DataRecord] = field(default_factory=list)
 
     @property
     def rows_in_files(self) -> int:

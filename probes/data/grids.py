@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from probegate.probes import limits
-from probegate.probes.data.files import DataFile
 from probegate.probes.data.rows import Row, Table, collect, find_column, is_blank, no_column
 from probegate.probes.errors import StudyError
+from probegate.probes.files import DataFile
 
 _HEADER_SEARCH_ROWS = 20
 

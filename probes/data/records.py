@@ -8,7 +8,6 @@ from itertools import islice
 from typing import Any
 
 from probegate.probes import limits
-from probegate.probes.data.files import DataFile, require_size
 from probegate.probes.data.rows import (
     Row,
     Table,
@@ -18,6 +17,7 @@ from probegate.probes.data.rows import (
     require_few_enough,
 )
 from probegate.probes.errors import StudyError
+from probegate.probes.files import DataFile, require_size
 
 _PARQUET_BATCH_ROWS = 256
 

@@ -1,12 +1,11 @@
 """The labelled rows that probes are fitted on, with their independent units."""
 
-import hashlib
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from probegate.probes.arrays import Floats, Ints, random_stream
+from probegate.probes.arrays import Bools, Floats, Ints, random_stream
 from probegate.probes.data import splits
 from probegate.probes.data.targets import Targets
 from probegate.probes.errors import TooLittleData
@@ -26,6 +25,7 @@ class Sample:
     classes: tuple[str, ...]
     regions: Ints | None = None  # of alike groups, which are held out and resampled together
     joined: str = ""  # why there are fewer groups than rows, for messages
+    hint: str = ""  # how the user might get more groups from the same rows
 
     @property
     def is_continuous(self) -> bool:
@@ -36,10 +36,9 @@ class Sample:
         """What no split parts."""
         return self.groups if self.regions is None else self.regions
 
-    @cached_property
-    def fingerprint(self) -> str:
-        arrays = (self.rows, self.targets, self.groups, self.wholes)
-        return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+    @property
+    def metric(self) -> str:
+        return "concordance" if self.is_continuous else "AUROC"
 
     @cached_property
     def class_of_row(self) -> Ints:
@@ -65,6 +64,9 @@ class Sample:
     def deal(self, shares: list[float], seed: int) -> Ints:
         strata = by_first_appearance(self.class_of_row)
         return splits.assign_folds(strata, self.wholes, shares, random_stream(seed, "folds"))
+
+    def training_rows(self, share: float, seed: int) -> Bools:
+        return np.asarray(self.deal([share, 1 - share], seed) == 0)
 
     def subset(self, rows: Ints) -> "Sample":
         groups = by_first_appearance(self.groups[rows])

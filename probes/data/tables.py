@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from probegate.probes.data import grids, records
-from probegate.probes.data.files import DataFile
 from probegate.probes.data.rows import Table
 from probegate.probes.errors import StudyError
+from probegate.probes.files import DataFile
 
 
 def _read_workbook(file: DataFile, columns: Sequence[str], limit: int | None) -> Table:

@@ -32,6 +32,13 @@ class Targets:
     def is_continuous(self) -> bool:
         return not self.classes
 
+    def require_sign(self, what: str) -> None:
+        if len(self.classes) != 2 or not self.positive_is_known:
+            raise StudyError(
+                f"{what} needs two classes and a sign: name the class that it points to with "
+                f"positive under [labels]. The classes are {list(self.classes)}."
+            )
+
     def by_row(self) -> Floats | Ints:
         """Each row's class number, or its value if the target is continuous."""
         if self.is_continuous:

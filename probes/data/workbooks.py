@@ -11,10 +11,10 @@ import openpyxl
 from openpyxl.utils.escape import unescape
 
 from probegate.probes import limits
-from probegate.probes.data.files import DataFile, require_size
 from probegate.probes.data.grids import Grid, WrongShape, likeliest, under_header
 from probegate.probes.data.rows import Row, Table, collect, is_blank
 from probegate.probes.errors import StudyError
+from probegate.probes.files import DataFile, require_size
 
 
 @dataclass(frozen=True)

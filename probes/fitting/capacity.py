@@ -1,17 +1,18 @@
 """The capacity sweep: the top K coordinates against random sets of K."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from probegate.probes.arrays import Arrays, Bools, Floats, Ints, random_stream
-from probegate.probes.data.activations import Activations
+from probegate.probes.arrays import Bools, Floats, Ints, random_stream
+from probegate.probes.data.activations import Features
 from probegate.probes.fitting.held_out import BATCH_ELEMENTS, Scaler, as_labels
 from probegate.probes.fitting.logistic import solve_logistic
 from probegate.probes.fitting.probes import Training
-from probegate.probes.fitting.sweep import Probing
+from probegate.probes.fitting.sweep import ProbeSetup, Selection
 from probegate.probes.memory import ONE_FIT, backing_off
 
 SIZES = (5, 10, 20, 50, 100, 200)
@@ -23,29 +24,32 @@ def capacity_sizes(width: int) -> list[int]:
     return [k for k in SIZES if k < width] or [max(1, width // 2)]
 
 
-def capacity_sweep(
-    probing: Probing,
-    activations: Activations,
-    choices: Sequence[tuple[int, float]],
-    sizes: Sequence[int],
-) -> Arrays:
-    """Held-out scores `top` [sizes, outputs, rows] and `random` [sizes, sets, outputs, rows].
+@dataclass(frozen=True)
+class Capacity:
+    """Held-out scores."""
 
-    Each tested fold is scored at the layer and C that were chosen for it, without it.
-    """
-    targets, split, device = probing.sample.targets, probing.split, probing.device
+    top: Floats  # [sizes, outputs, rows]
+    random: Floats  # [sizes, sets, outputs, rows]
+
+
+def capacity_sweep(
+    setup: ProbeSetup, views: Sequence[Features], chosen: Selection, sizes: Sequence[int]
+) -> Capacity:
+    """Each tested fold is scored in the view and at the C that were chosen for it, without it."""
+    targets, split, device = setup.sample.targets, setup.split, setup.device
     scores = np.zeros((len(sizes), 1 + RANDOM_SETS, *targets.shape), dtype=np.float32)
-    for layer, c in dict.fromkeys(choices):
-        folds = [fold for fold, choice in enumerate(choices) if choice == (layer, c)]
-        view = activations.layer(layer, probing.sample.rows)
-        sets, features = _random_sets(view, sizes, probing.seed), torch.from_numpy(view).to(device)
+    choices = list(zip(chosen.views, chosen.settings, strict=True))
+    for index, setting in dict.fromkeys(choices):
+        folds = [fold for fold, choice in enumerate(choices) if choice == (index, setting)]
+        view, c = np.asarray(views[index]), setup.probe.C[setting]
+        sets, features = _random_sets(view, sizes, setup.seed), torch.from_numpy(view).to(device)
         for output, values in enumerate(targets):
             together = _Folds(features, values, split.trainings[folds], c)
             for size, random_sets in enumerate(sets):
                 for fold, by_set in zip(folds, together.scores(random_sets), strict=True):
                     tested = split.outer == fold
                     scores[size, :, output][:, tested] = by_set[:, tested]
-    return {"top": scores[:, 0], "random": scores[:, 1:]}
+    return Capacity(scores[:, 0], scores[:, 1:])
 
 
 def _random_sets(view: Floats, sizes: Sequence[int], seed: int) -> list[Ints]:

@@ -3,14 +3,22 @@
 from dataclasses import dataclass
 
 import numpy as np
+from typing_extensions import TypedDict
 
 from probegate.probes.arrays import Floats, random_stream
+from probegate.probes.data.activations import Features
 from probegate.probes.fitting.positive_control import standardised
 from probegate.probes.statistics.permutation import p_value
 
 _SIGNIFICANCE = 0.01
 _LEAST_ODDS = 2  # coordinates of unequal spread alone make a dense direction a little uneven
 _ROTATIONS = 999
+
+
+class RotationEvidence(TypedDict):
+    share_of_difference: float
+    share_after_rotation: float
+    rotation_p: float
 
 
 @dataclass(frozen=True)
@@ -27,12 +35,12 @@ class Concentration:
         is_large = share * (1 - rotated) >= _LEAST_ODDS * rotated * (1 - share)
         return is_large and self.p_value <= _SIGNIFICANCE
 
-    def evidence(self) -> dict[str, float]:
-        return {
-            "share_of_difference": self.share,
-            "share_after_rotation": self.rotated_share,
-            "rotation_p": self.p_value,
-        }
+    def evidence(self) -> RotationEvidence:
+        return RotationEvidence(
+            share_of_difference=self.share,
+            share_after_rotation=self.rotated_share,
+            rotation_p=self.p_value,
+        )
 
     def __str__(self) -> str:
         return (
@@ -41,13 +49,13 @@ class Concentration:
         )
 
 
-def concentration(view: Floats, targets: Floats, k: int, seed: int) -> Concentration:
+def measure_concentration(view: Features, targets: Floats, k: int, seed: int) -> Concentration:
     """Of the output that is least concentrated. Coordinates that never vary do not count.
 
     The difference is each coordinate's t statistic. A random rotation turns any vector into a
     uniformly random one, so those are drawn directly.
     """
-    values = standardised(view)
+    values = standardised(np.asarray(view))
     if values.shape[1] <= k:
         return Concentration(1.0, 1.0, 1.0)
     ranks = np.array([np.searchsorted(np.sort(output), output) for output in targets])

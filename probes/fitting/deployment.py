@@ -1,15 +1,20 @@
 """One probe fitted for use, with thresholds chosen on rows that it never saw."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from probegate.probes.arrays import Bools, Floats
+from probegate.probes.data.activations import Features
+from probegate.probes.data.sample import Sample
 from probegate.probes.fitting.held_out import Scaler
-from probegate.probes.fitting.probes import Probe, Training
+from probegate.probes.fitting.probes import LinearProbe, Training
+from probegate.probes.statistics.metrics import auroc
 
 ERROR_RATE = 0.05
+_TRAINING_SHARE = 0.7
 
 
 @dataclass(frozen=True)
@@ -20,16 +25,35 @@ class RawProbe:
     bias: float
 
 
-def fit_raw(features: Floats, labels: Floats, probe: Probe) -> RawProbe:
+def fit_raw(features: Floats, labels: Floats, probe: LinearProbe) -> RawProbe:
     """`probe` has one value of C."""
     values, present = torch.from_numpy(features)[None], torch.ones(1, len(features))
     scaler = Scaler.fit(values, present)
-    (fit,) = probe.fit_linear(
-        Training(scaler(values), present, torch.from_numpy(labels)[None, None])
-    )
+    (fit,) = probe.fit(Training(scaler(values), present, torch.from_numpy(labels)[None, None]))
     weight = (fit.coef * scaler.scale)[0, 0].double()
     centre = (scaler.origin.double() + scaler.mean)[0, 0]
     return RawProbe(weight.float().numpy(), float(fit.intercept[0, 0] - weight @ centre))
+
+
+def fit_for_use(
+    view: Features, sample: Sample, probe: LinearProbe, seed: int
+) -> tuple[RawProbe, dict[str, Any]]:
+    """The probe, and what its file says of its thresholds and its score."""
+    features, labels = np.asarray(view), sample.targets[0]
+    training = sample.training_rows(_TRAINING_SHARE, seed)
+    fitted = fit_raw(features[training], labels[training], probe)
+    logits, truth = features[~training] @ fitted.weight + fitted.bias, labels[~training]
+    # The thresholds' guarantee needs independent rows: one from each group.
+    single = np.unique(sample.groups[~training], return_index=True)[1]
+    low, high = thresholds(logits[single], truth[single] == 1)
+    return fitted, {
+        "negative_below": low,
+        "positive_above": high,
+        "error_rate": ERROR_RATE,
+        "training_rows": int(training.sum()),
+        "held_out_rows": len(truth),
+        "held_out_auroc": float(auroc(logits[None], truth[None], np.zeros(len(truth), int))),
+    }
 
 
 def thresholds(logits: Floats, is_positive: Bools) -> tuple[float | None, float | None]:

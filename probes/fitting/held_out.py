@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from probegate.probes.arrays import Bools, Floats
+from probegate.probes.data.activations import Features
 from probegate.probes.fitting.probes import Probe, Training
 from probegate.probes.memory import ONE_FIT, backing_off
 
@@ -42,7 +43,7 @@ class Scaler:
 
 
 def held_out_scores(
-    views: Iterable[Floats],
+    views: Iterable[Features],
     targets: Floats,
     trainings: Bools,
     probe: Probe,
@@ -58,7 +59,7 @@ def held_out_scores(
     train_rows, present = _padded_rows(trainings, device)
     test_rows, _ = _padded_rows(~trainings, device)
     labels = as_labels(columns[:, train_rows].transpose(0, 1), present)
-    tensors = (torch.from_numpy(view).to(device) for view in views)
+    tensors = (torch.from_numpy(np.asarray(view)).to(device) for view in views)
     problems = ((view, index) for view in tensors for index in range(len(trainings)))
     finished: list[Tensor] = []
 

@@ -6,7 +6,8 @@ import numpy as np
 from scipy.special import ndtri
 
 from probegate.probes.arrays import Floats, random_stream
-from probegate.probes.fitting.sweep import Probing
+from probegate.probes.data.activations import Features
+from probegate.probes.fitting.sweep import ProbeSetup
 from probegate.probes.statistics.metrics import auroc
 from probegate.probes.statistics.permutation import Relabelling
 
@@ -46,28 +47,27 @@ class Recovery:
         return np.where(scores > 0.5, np.interp(scores, self.recovered, self.planted), scores)
 
 
-def measure_recovery(probing: Probing, view: Floats, signal: Floats | None = None) -> Recovery:
+def measure_recovery(setup: ProbeSetup, view: Features, signal: Floats | None = None) -> Recovery:
     """The labels are dealt anew, so that they follow a direction more or less closely.
 
     The classes, groups and folds stay as they are. `signal` is one value for each row to follow,
     in place of directions drawn from the view's covariance.
     """
-    probing, rows = probing.hardest_pair()
-    view = view[rows]
+    setup, rows = setup.hardest_pair()
+    view = np.asarray(view)[rows]
     if (view == view[0]).all():  # nothing can hide in a constant
         return Recovery(np.array([0.5, 1.0]), np.array([0.5, 1.0]))
-    rng = random_stream(probing.seed, "positive control")
-    is_sparse = probing.probe.kind in ("top_k", "l1")
+    rng = random_stream(setup.seed, "positive control")
     if signal is None:
-        signals = _drawn_signals(view, rng, probing.probe.k if is_sparse else None)
+        signals = _drawn_signals(view, rng, setup.probe.k if setup.probe.is_sparse else None)
     else:
         signals = np.tile(signal[rows], (_PLANTS, 1))
     strengths = _STRENGTHS.repeat(_REPEATS)[:, None]
     noise = np.sqrt(1 - strengths**2) * rng.standard_normal(signals.shape)
     keys = strengths * np.array([_normal_scores(values) for values in signals]) + noise
-    targets = Relabelling(probing.sample, probing.split.folds).following(keys)
-    planted = auroc(signals[:, None], targets, probing.scored_folds)
-    (recovered,) = probing.aurocs([view], targets)
+    targets = Relabelling(setup.sample, setup.split.folds).following(keys)
+    planted = auroc(signals[:, None], targets, setup.scored_folds)
+    (recovered,) = setup.aurocs([view], targets)
     by_strength = (values.reshape(-1, _REPEATS).mean(1) for values in (planted, recovered.mean(0)))
     return Recovery.of(*by_strength)
 

@@ -1,16 +1,23 @@
 """The probes that a claim can name. Each is fitted on standardised, class-balanced rows."""
 
+import json
+import sys
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from types import ModuleType
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
+from probegate.probes.errors import StudyError
 from probegate.probes.fitting.linear import LinearFit
 from probegate.probes.fitting.logistic import solve_logistic
 from probegate.probes.fitting.mlp import HIDDEN_UNITS, fit_mlp
 from probegate.probes.fitting.sparse import solve_sparse_logistic
+from probegate.probes.study.claims import Claim, SteeringClaim
+from probegate.probes.study.extensions import defined_in
 
 # A permutation test is exact for any statistic that treats real and permuted labels alike, so
 # its thousands of fits stop after a fixed number of steps, when their ranking has settled.
@@ -44,41 +51,49 @@ class Training:
 
 
 @dataclass(frozen=True)
-class Probe:
-    kind: str = "logistic"
+class Probe(ABC):
+    name: ClassVar[str]  # in a study file
+    description: ClassVar[str]  # in the sentence that says what was tested; it may name {k}
+    tunes_C: ClassVar[bool] = True  # otherwise C is 1, unless the claim sets it
+    is_sparse: ClassVar[bool] = False  # its positive control then plants sparse effects
+    units: ClassVar[int] = 1  # how many values a fit computes for each row
     C: tuple[float, ...] = (1.0,)
     k: int = 10
 
-    @property
-    def units(self) -> int:
-        """How many values a fit computes for each row."""
-        return HIDDEN_UNITS if self.kind == "mlp" else 1
-
+    @abstractmethod
     def fit(self, training: Training, rough: bool = False) -> Sequence[Fit]:
-        """One fit for each value of C."""
-        if self.kind != "mlp":
-            return self.fit_linear(training, rough)
-        problem = training.features, training.labels, training.balanced_weights()
-        return [fit_mlp(*problem, c, _ROUGH_MLP_STEPS if rough else None) for c in self.C]
+        """One fit for each value of C. A rough one may stop after a fixed number of steps."""
 
-    def fit_linear(self, training: Training, rough: bool = False) -> list[LinearFit]:
-        if self.kind == "top_k":
-            return self._fit_top_k(training, rough)
+
+class LinearProbe(Probe):
+    """One that can give a direction to steer with, and can be exported."""
+
+    @abstractmethod
+    def fit(self, training: Training, rough: bool = False) -> Sequence[LinearFit]: ...
+
+
+class Logistic(LinearProbe):
+    name, description = "logistic", "a logistic probe"
+
+    def fit(self, training: Training, rough: bool = False) -> list[LinearFit]:
         weights = training.balanced_weights()
-        if self.kind == "mass_mean":
-            difference = training.mean_difference()
-            midpoint = weights @ training.features / weights.sum(2, keepdim=True)
-            return [LinearFit(difference, -(difference * midpoint).sum(2))] * len(self.C)
-        if self.kind == "l1":
-            steps = _ROUGH_L1_STEPS if rough else None
-            return [
-                solve_sparse_logistic(training.features, training.labels, c * weights, steps)
-                for c in self.C
-            ]
         steps, costs = _ROUGH_L2_STEPS if rough else None, [c * weights for c in self.C]
         return solve_logistic(training.features, training.present, training.labels, costs, steps)
 
-    def _fit_top_k(self, training: Training, rough: bool) -> list[LinearFit]:
+
+class SparseLogistic(LinearProbe):
+    name, description, is_sparse = "l1", "a sparse (L1) logistic probe", True
+
+    def fit(self, training: Training, rough: bool = False) -> list[LinearFit]:
+        weights, steps = training.balanced_weights(), _ROUGH_L1_STEPS if rough else None
+        problem = training.features, training.labels
+        return [solve_sparse_logistic(*problem, c * weights, steps) for c in self.C]
+
+
+class TopK(LinearProbe):
+    name, description, is_sparse = "top_k", "a probe on {k} chosen coordinates", True
+
+    def fit(self, training: Training, rough: bool = False) -> list[LinearFit]:
         """Every label vector picks its own coordinates, and so becomes a problem of its own."""
         difference = training.mean_difference()
         n_problems, n_fits, width = difference.shape
@@ -92,10 +107,39 @@ class Probe:
             part = slice(start, start + size)
             features = training.features.mT[owner[part, None], chosen[part]].mT
             narrowed = Training(features, training.present[owner[part]], labels[part])
-            for setting, fit in enumerate(Probe("logistic", self.C).fit_linear(narrowed, rough)):
+            for setting, fit in enumerate(Logistic(self.C).fit(narrowed, rough)):
                 coef[setting, part].scatter_(1, chosen[part], fit.coef[:, 0].float())
                 intercept[setting, part] = fit.intercept[:, 0].float()
         return [
             LinearFit(weights.view(n_problems, n_fits, width), bias.view(n_problems, n_fits))
             for weights, bias in zip(coef, intercept, strict=True)
         ]
+
+
+class MassMean(LinearProbe):
+    name, description, tunes_C = "mass_mean", "a mass-mean probe", False
+
+    def fit(self, training: Training, rough: bool = False) -> list[LinearFit]:
+        difference, weights = training.mean_difference(), training.balanced_weights()
+        midpoint = weights @ training.features / weights.sum(2, keepdim=True)
+        return [LinearFit(difference, -(difference * midpoint).sum(2))] * len(self.C)
+
+
+class Mlp(Probe):
+    name, description, tunes_C, units = "mlp", "a small MLP probe", False, HIDDEN_UNITS
+
+    def fit(self, training: Training, rough: bool = False) -> Sequence[Fit]:
+        problem = training.features, training.labels, training.balanced_weights()
+        return [fit_mlp(*problem, c, _ROUGH_MLP_STEPS if rough else None) for c in self.C]
+
+
+def probe_for(claim: Claim, extensions: Sequence[ModuleType]) -> Probe:
+    """Weights from a file are judged beside a fresh logistic probe."""
+    base = LinearProbe if isinstance(claim, SteeringClaim) else Probe
+    modules = [sys.modules[__name__], *extensions]
+    known = defined_in(modules, base, lambda probe: getattr(probe, "name", None))
+    if claim.probe not in known and not claim.has_given_probe:
+        weights = ", or the path of weights in a .npy or .safetensors file" * claim.takes_weights
+        raise StudyError(f"use {', '.join(map(json.dumps, known))}{weights}")
+    chosen: type[Probe] = known.get(claim.probe, Logistic)
+    return chosen(claim.C if chosen.tunes_C or "C" in claim.model_fields_set else (1.0,), claim.k)

@@ -2,26 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import scipy  # its submodules, and scikit-learn, load on first use: a cached run needs neither
 from scipy import sparse
-from scipy.stats import rankdata
-from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.linear_model import LogisticRegression
-from sklearn.preprocessing import SplineTransformer
 from threadpoolctl import threadpool_limits
 
-from probegate.probes.arrays import Arrays, Bools, Floats, random_stream
+from probegate.probes.arrays import Bools, Floats, random_stream
 from probegate.probes.data.dataset import Dataset
 from probegate.probes.fitting.cues import TOKEN, cues_of, presence, transcript
-from probegate.probes.fitting.positive_control import measure_recovery, standardised
-from probegate.probes.fitting.probes import Probe
-from probegate.probes.fitting.sweep import Probing
+from probegate.probes.fitting.positive_control import Recovery, measure_recovery, standardised
+from probegate.probes.fitting.probes import Logistic, Mlp, Probe, TopK
+from probegate.probes.fitting.readers import Reader
+from probegate.probes.fitting.sweep import ProbeSetup
 
 _TEXT_COSTS = (10.0, 1.0, 100.0)  # TF-IDF rows have unit length, so they need a large C
-_TABLE_PROBE = Probe("logistic", (1.0, 0.01))
-_CUE_PROBES = {"one text cue": Probe("top_k", k=1), "ten text cues": Probe("top_k", k=10)}
+_TABLE_PROBE = Logistic((1.0, 0.01))
+_CUE_PROBES = {"one text cue": TopK(k=1), "ten text cues": TopK(k=10)}
 
 
 @dataclass(frozen=True)
@@ -33,13 +32,22 @@ class _Table:
     signal: Floats | None = None  # what its positive control follows
 
 
-def surface_baselines(probing: Probing, dataset: Dataset, thorough: bool) -> dict[str, Arrays]:
-    """Each baseline's held-out `scores` [outputs, rows]. No feature is shaped by a label.
+@dataclass(frozen=True)
+class Baseline:
+    scores: Floats  # held out, as [outputs, rows]
+    recovery: Recovery | None = None
+
+    def reader(self, name: str) -> Reader:
+        return Reader(name, self.scores, partial(replace, self.recovery) if self.recovery else None)
+
+
+def surface_baselines(setup: ProbeSetup, dataset: Dataset, thorough: bool) -> dict[str, Baseline]:
+    """No feature is shaped by a label.
 
     A `thorough` run tunes each in-fold, adds the single cues, and runs the positive controls. The
     bags of n-grams have none: no number of rows could rule out every mix of rare words.
     """
-    examples = [dataset.examples[row] for row in probing.sample.rows]
+    examples = [dataset.examples[row] for row in setup.sample.rows]
     prompts = [example.prompt for example in examples if example.prompt] if dataset.texts() else []
     bags, tables = {}, {}
     if texts := list(map(transcript, prompts)):
@@ -56,37 +64,38 @@ def surface_baselines(probing: Probing, dataset: Dataset, thorough: bool) -> dic
     if len(blocks) > 1:
         weighed = blocks[: len(bags)] + [b / _TEXT_COSTS[0] ** 0.5 for b in blocks[len(bags) :]]
         bags["all together"] = sparse.hstack(weighed).tocsr()
-    found = {name: {"scores": _bag_scores(probing, bag, thorough)} for name, bag in bags.items()}
+    found = {name: Baseline(_bag_scores(setup, bag, thorough)) for name, bag in bags.items()}
     for name, table in tables.items():
-        found[name] = _read(probing, table, table if thorough else None)
+        found[name] = _read(setup, table, table if thorough else None)
     if thorough and sum(name.startswith("covariate") for name in tables) > 1:
         together = np.hstack([table.values for table in tables.values()])
-        found["interactions"] = _read(probing, _Table(together, Probe("mlp", (10.0,))), None)
+        found["interactions"] = _read(setup, _Table(together, Mlp((10.0,))), None)
     if prompts and thorough:
         cues = presence(list(map(cues_of, prompts)))
         for name, probe in _CUE_PROBES.items():
-            found[name] = _read(probing, _Table(cues, probe), _with_a_new_cue(probing, cues, probe))
+            found[name] = _read(setup, _Table(cues, probe), _with_a_new_cue(setup, cues, probe))
     return found
 
 
-def _read(probing: Probing, table: _Table, control: _Table | None) -> Arrays:
-    probing = replace(probing, probe=table.probe)
-    found = {"scores": probing.select(np.array(list(probing.sweep([table.values])))).scores}
-    if control is None:
-        return found
-    return found | vars(measure_recovery(probing, control.values, control.signal))
+def _read(setup: ProbeSetup, table: _Table, control: _Table | None) -> Baseline:
+    setup = replace(setup, probe=table.probe)
+    scores = setup.select(np.array(list(setup.sweep([table.values])))).scores
+    recovery = measure_recovery(setup, control.values, control.signal) if control else None
+    return Baseline(scores, recovery)
 
 
-def _with_a_new_cue(probing: Probing, cues: Floats, probe: Probe) -> _Table:
+def _with_a_new_cue(setup: ProbeSetup, cues: Floats, probe: Probe) -> _Table:
     """One more word, in as many prompts as have the positive label."""
-    rng, rate = random_stream(probing.seed, "cue"), 0.5
-    if len(probing.sample.classes) == 2:
-        rate = probing.sample.targets.mean()
+    rng, rate = random_stream(setup.seed, "cue"), 0.5
+    if len(setup.sample.classes) == 2:
+        rate = setup.sample.targets.mean()
     word = (rng.random(len(cues)) < rate).astype(np.float32)
     return _Table(np.column_stack([cues, word]), probe, word)
 
 
 def _tf_idf(texts: Sequence[str], **options: Any) -> Any:
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
     return sparse.csr_array(TfidfVectorizer(sublinear_tf=True, **options).fit_transform(texts))
 
 
@@ -106,15 +115,17 @@ def _covariate(name: str, cells: Sequence[str]) -> dict[str, _Table]:
 
 def _smooth(numbers: Floats) -> _Table:
     """Each number's rank as it is and as a spline, since its effect need not be monotonic."""
-    ranks = standardised(rankdata(numbers, axis=0))
+    from sklearn.preprocessing import SplineTransformer
+
+    ranks = standardised(scipy.stats.rankdata(numbers, axis=0))
     if not ranks.size:
         return _Table(np.zeros((len(numbers), 1), dtype=np.float32))
     splines = SplineTransformer(n_knots=4, degree=2).fit_transform(ranks)
     return _Table(np.hstack([ranks, splines], dtype=np.float32), signal=ranks[:, 0])
 
 
-def _bag_scores(probing: Probing, bag: Any, tuned: bool) -> Floats:
-    targets, split = probing.sample.targets, probing.split
+def _bag_scores(setup: ProbeSetup, bag: Any, tuned: bool) -> Floats:
+    targets, split = setup.sample.targets, setup.split
     costs = _TEXT_COSTS if tuned else _TEXT_COSTS[:1]
     sweep = np.zeros((1, len(costs), len(split.trainings), *targets.shape), dtype=np.float32)
     with threadpool_limits(1):  # on problems this small, more threads make it many times slower
@@ -122,17 +133,19 @@ def _bag_scores(probing: Probing, bag: Any, tuned: bool) -> Floats:
             known = bag[:, np.unique(bag[training].indices)]
             for output, values in enumerate(targets):
                 sweep[0, :, index, output] = _fit_and_score(known, values, training, costs)
-    return probing.select(sweep).scores
+    return setup.select(sweep).scores
 
 
 def _fit_and_score(
     features: Any, values: Floats, training: Bools, costs: Sequence[float]
 ) -> Floats:
+    from sklearn.linear_model import LogisticRegression
+
     known, rows, weights = values[training], features[training], None
     if len(np.unique(known)) < 2 or not features.shape[1]:
         return np.zeros((len(costs), len(values)))
     if not np.isin(known, (0, 1)).all():  # a soft label: each row in both classes, by its rank
-        rank = (rankdata(known) - 0.5) / len(known)
+        rank = (scipy.stats.rankdata(known) - 0.5) / len(known)
         rows, weights = sparse.vstack([rows] * 2), np.concatenate([rank, 1 - rank])
         known = np.repeat([1, 0], len(known))
     model = LogisticRegression(solver="newton-cg", class_weight="balanced", warm_start=True)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from probegate.probes.arrays import Floats, Ints, random_stream
+from probegate.probes.data.activations import Features
 from probegate.probes.data.sample import Sample
 from probegate.probes.data.splits import UNSCORED, Split
 from probegate.probes.fitting.held_out import held_out_scores
@@ -28,7 +29,7 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Probing:
+class ProbeSetup:
     """One way of probing one sample: everything that a sweep needs except the features."""
 
     sample: Sample
@@ -41,13 +42,16 @@ class Probing:
     def scored_folds(self) -> Ints:
         return self.split.folds_of(self.split.outer)
 
-    def within(self, rows: Ints) -> "Probing":
-        """The same probing, cross-validated on some of the rows alone."""
+    def with_C(self, setting: int) -> "ProbeSetup":
+        return replace(self, probe=replace(self.probe, C=(self.probe.C[setting],)))
+
+    def within(self, rows: Ints) -> "ProbeSetup":
+        """The same setup, cross-validated on some of the rows alone."""
         sample = self.sample.subset(rows)
         return replace(self, sample=sample, split=sample.split("cross_validation", self.seed))
 
-    def hardest_pair(self) -> tuple["Probing", Ints]:
-        """The same probing on the two rarest classes alone, and their rows."""
+    def hardest_pair(self) -> tuple["ProbeSetup", Ints]:
+        """The same setup on the two rarest classes alone, and their rows."""
         classes = self.sample.class_of_row
         if len(self.sample.targets) == 1:
             return self, np.arange(len(classes))
@@ -60,7 +64,7 @@ class Probing:
     def auroc(self, scores: Floats) -> Floats:
         return auroc(scores, self.sample.targets, self.scored_folds)
 
-    def sweep(self, views: Iterable[Floats]) -> Iterator[Floats]:
+    def sweep(self, views: Iterable[Features]) -> Iterator[Floats]:
         """For each view, real labels under every training: [settings, trainings, outputs, rows]."""
         targets, trainings = self.sample.targets, self.split.trainings
         return held_out_scores(views, targets, trainings, self.probe, self.device)
@@ -84,7 +88,7 @@ class Probing:
         return Selection(scores, chosen_views, settings)
 
     def aurocs(
-        self, views: Iterable[Floats], targets: Floats | None = None, rough: bool = False
+        self, views: Iterable[Features], targets: Floats | None = None, rough: bool = False
     ) -> Iterator[Floats]:
         """For each view, [settings, labellings]. `targets` is [labellings, outputs, rows]."""
         targets = self.sample.targets[None] if targets is None else targets
@@ -98,9 +102,10 @@ class Probing:
         order = shuffle_within(self.split.folds, SHUFFLES, random_stream(self.seed, "shuffles"))
         return self.sample.targets[:, order].swapaxes(0, 1)
 
-    def gaussian_view(self, width: int, layer: int) -> Floats:
-        rng = random_stream(self.seed, f"gaussian vectors at layer {layer}")
-        return rng.standard_normal((len(self.sample.rows), width), dtype=np.float32)
+    def gaussian_aurocs(self, layers: Sequence[int], width: int) -> Iterator[Floats]:
+        streams = (random_stream(self.seed, f"gaussian vectors at layer {n}") for n in layers)
+        shape = len(self.sample.rows), width
+        return self.aurocs((rng.standard_normal(shape, np.float32) for rng in streams), rough=True)
 
     def permuted_targets(self, count: int) -> Iterator[Floats]:
         """The real labels and then so many permutations, as many at a time as can be fitted."""

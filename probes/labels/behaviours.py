@@ -29,7 +29,7 @@ class Behaviour:
 
     shows: Callable[[Sequence[str]], list[bool | None]]
     is_settled: Callable[[str], bool]
-    stop_rule: str  # names `is_settled`, since it decides where cached completions end
+    fingerprint: str  # names `is_settled`, since it decides where cached completions end
     classes: tuple[str, str] = ("no", "yes")
 
     def after(self, prompt_ending: str) -> "Behaviour":
@@ -39,7 +39,7 @@ class Behaviour:
         return Behaviour(
             lambda texts: self.shows([_THINK + text for text in texts]),
             lambda text: self.is_settled(_THINK + text),
-            _THINK + self.stop_rule,
+            _THINK + self.fingerprint,
             self.classes,
         )
 
@@ -128,5 +128,5 @@ def _from_function(function: Callable[[str], Any], name: str) -> Behaviour:
         raise StudyError(f"{name} must return True, False or None (ambiguous), not {answer!r}")
 
     return Behaviour(
-        lambda texts: list(map(shows, texts)), is_settled=lambda text: False, stop_rule="never"
+        lambda texts: list(map(shows, texts)), is_settled=lambda text: False, fingerprint="never"
     )

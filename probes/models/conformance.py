@@ -7,7 +7,7 @@ from typing import get_args
 import numpy as np
 import torch
 
-from probegate.probes.arrays import Arrays, Floats, Ints, gathered
+from probegate.probes.arrays import Floats, Ints, gathered, unit
 from probegate.probes.data.prompts import as_prompt
 from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.batching import shared_prefix
@@ -25,7 +25,6 @@ from probegate.probes.models.reference import (
 )
 from probegate.probes.models.rendering import Encoded, Renderer
 from probegate.probes.models.steered_text import first_logits, steered_completions
-from probegate.probes.steering.directions import unit
 
 # They start alike and differ in length, so that a shared prefix is followed by padding.
 _PROMPTS = [
@@ -92,11 +91,10 @@ def compare_with_plain_passes(anatomy: Anatomy, renderer: Renderer) -> Iterator[
 
 def compare_decoding(
     anatomy: Anatomy, prompts: Sequence[Encoded], tokens: Ints, trials: Trials | None = None
-) -> Arrays:
+) -> Comparison:
     """Whether plain passes with no cache would have chosen these tokens, padded with -1, too."""
     outputs = [row[row >= 0][:AUDITED_TOKENS].tolist() for row in tokens]
-    found = _Plain(anatomy, prompts, outputs, trials).greedy("decoding")
-    return {"error": np.array(found.error), "allowed": np.array(found.allowed)}
+    return _Plain(anatomy, prompts, outputs, trials).greedy("decoding")
 
 
 class _Plain:

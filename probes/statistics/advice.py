@@ -2,6 +2,7 @@
 
 import math
 
+from probegate.probes.data.sample import Sample
 from probegate.probes.statistics.intervals import TAIL, Interval, z_score
 from probegate.probes.statistics.permutation import NO_SIGN
 
@@ -29,6 +30,11 @@ def more_data_advice(interval: Interval, threshold: float, units: int, what: str
     return (
         f"About {extra} more {what}, beside the {units} there are, would probably settle it{way}."
     )
+
+
+def more_examples_advice(sample: Sample, interval: Interval, threshold: float) -> str:
+    what = "independent examples of the rarer class (and others in proportion)"
+    return more_data_advice(interval, threshold, sample.rarer_units, what) + sample.hint
 
 
 def against_random_advice(p: float) -> str:

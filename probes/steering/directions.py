@@ -1,24 +1,34 @@
-"""Unit directions in raw activation space, pointing towards the positive class."""
+"""Directions in raw activation space, pointing towards the positive class."""
+
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from probegate.probes.arrays import Arrays, Floats
+from probegate.probes.arrays import Floats, random_stream, unit
 from probegate.probes.errors import BrokenMeasurement
 from probegate.probes.fitting.deployment import fit_raw
-from probegate.probes.fitting.probes import Probe
+from probegate.probes.fitting.probes import LinearProbe, TopK
 
 _CLEAR_Z = 3.0
 
 
-def fit_directions(features: Floats, labels: Floats, probe: Probe) -> Arrays:
-    """`probe`, `top_k`, `mean_difference` and `clear_difference`, not yet of unit length."""
+@dataclass(frozen=True)
+class Directions:
+    """Not yet of unit length."""
+
+    mean_difference: Floats
+    clear_difference: Floats
+    probe: Floats
+    top_k: Floats
+
+
+def fit_directions(features: Floats, labels: Floats, probe: LinearProbe) -> Directions:
     if (features == features[0]).all():
         raise BrokenMeasurement("The layer is the same in every prompt, so it has no direction.")
-    directions = {"mean_difference": features[labels == 1].mean(0) - features[labels == 0].mean(0)}
-    for name, kind in (("probe", probe.kind), ("top_k", "top_k")):
-        directions[name] = fit_raw(features, labels, Probe(kind, (max(probe.C),), probe.k)).weight
-    clear = _without_chance(directions["mean_difference"], features, labels)
-    return directions | {"clear_difference": clear}
+    difference = features[labels == 1].mean(0) - features[labels == 0].mean(0)
+    probe = replace(probe, C=(max(probe.C),))
+    weights = (fit_raw(features, labels, each).weight for each in (probe, TopK(probe.C, probe.k)))
+    return Directions(difference, _without_chance(difference, features, labels), *weights)
 
 
 def _without_chance(difference: Floats, features: Floats, labels: Floats) -> Floats:
@@ -36,17 +46,9 @@ def _without_chance(difference: Floats, features: Floats, labels: Floats) -> Flo
     return clear if np.linalg.norm(clear) > 1e-3 * np.linalg.norm(difference) else difference
 
 
-def unit(vectors: Floats) -> Floats:
-    lengths = np.linalg.norm(vectors.astype(np.float64), axis=-1, keepdims=True)
-    if not (lengths > 0).all():
-        raise BrokenMeasurement("The fitted direction is zero: the probe found nothing to use.")
-    return np.asarray(vectors / lengths, dtype=np.float32)
-
-
-def random_directions(
-    count: int, width: int, rng: np.random.Generator, k: int | None = None
-) -> Floats:
-    """Dense, or on k random coordinates each."""
+def random_directions(count: int, width: int, seed: int, k: int | None = None) -> Floats:
+    """Unit vectors: dense, or on k random coordinates each."""
+    rng = random_stream(seed, f"random directions on {k} coordinates")
     vectors = rng.standard_normal((count, width))
     if k is not None:
         vectors *= rng.permuted(np.tile(np.arange(width) < k, (count, 1)), axis=1)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from typing_extensions import TypedDict
 
 from probegate.probes.arrays import Arrays, Bools, Ints
 from probegate.probes.verdicts import shortened
@@ -11,6 +12,15 @@ from probegate.probes.verdicts import shortened
 MAX_SURPRISE = 2.0  # nats; see models.steered_text.surprise
 _LOOP_TOKENS = 8
 _ANSWER_TOKENS = 6  # with the end token
+
+
+class FlipCounts(TypedDict):
+    prompts: int
+    flips: int
+    garbled: int
+    text_changed: int
+    median_first_divergence: float | None
+    output: str
 
 
 @dataclass(frozen=True)
@@ -26,7 +36,7 @@ class Outcomes:
         record = {name: values[trials] for name, values in self.record.items()}
         return Outcomes(self.flipped[trials], self.garbled[trials], self.divergence[trials], record)
 
-    def summary(self) -> dict[str, object]:
+    def summary(self) -> FlipCounts:
         changed = self.divergence[self.divergence >= 0]
         example = int(self.flipped.argmax())
         return {
@@ -34,7 +44,7 @@ class Outcomes:
             "flips": int(self.flipped.sum()),
             "garbled": int(self.garbled.sum()),
             "text_changed": len(changed),
-            "median_first_divergence": np.median(changed) if len(changed) else None,
+            "median_first_divergence": float(np.median(changed)) if len(changed) else None,
             "output": shortened(self.record["text"][example]),
         }
 

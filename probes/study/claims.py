@@ -1,21 +1,19 @@
-"""The kinds of claim, and the keys of each."""
+"""What the kinds of claim share. Each kind is a subclass, in a module of its own."""
 
-from typing import Annotated, Literal, Self
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    StrictBool,
-    StrictInt,
-    computed_field,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, StrictInt, model_validator
 
 from probegate.probes import limits
-from probegate.probes.errors import StudyError
 from probegate.probes.study.sites import Position, Section
-from probegate.probes.study.template import Template
+from probegate.probes.verdicts import Finding
+
+if TYPE_CHECKING:
+    from probegate.probes.study.schema import Study
+
+Check = Callable[..., Finding]  # its arguments are named for fixtures
 
 
 def _magnitudes(alphas: tuple[float, ...]) -> tuple[float, ...]:
@@ -39,13 +37,12 @@ Alphas = Annotated[
     AfterValidator(_magnitudes),
 ]
 Direction = Annotated[str, Field(pattern=r"^(probe|mean_difference|top_k|.+\.npy)$")]
-LinearProbe = Literal["logistic", "l1", "top_k", "mass_mean"]
-AnyProbe = LinearProbe | Literal["mlp"]
 Gain = Annotated[float, Field(ge=0, lt=0.5)]
-CAUSAL_ALPHAS = (0.4, 1.0)
 
 
-class Claim(Section):
+class Claim(Section, ABC):
+    validated: ClassVar[tuple[str, ...]] = ("sites",)  # fixtures made before the model runs
+    takes_weights: ClassVar[bool] = False  # whether `probe` may name a file
     kind: str
     statement: str = ""
     expect: Literal["pass", "fail"] = "pass"
@@ -56,6 +53,22 @@ class Claim(Section):
     split: Literal["auto", "cross_validation", "holdout"] = "auto"
     resamples: StrictInt = Field(default=10_000, ge=1_000, le=limits.RESAMPLES)
 
+    @abstractmethod
+    def checks(self, study: "Study") -> list[Check]:
+        """All must pass. The last one decides: only it can refute the claim."""
+
+    @abstractmethod
+    def sentence(self, study: "Study", probe: str) -> str:
+        """What the checks really test, made from the settings. `probe` describes the probe."""
+
+    @property
+    def has_given_probe(self) -> bool:
+        return self.takes_weights and self.probe.endswith((".npy", ".safetensors"))
+
+    def input_files(self) -> list[str]:
+        """Arrays that the claim reads. A report verifies only while they are unchanged."""
+        return [self.probe] * self.has_given_probe
+
     def named_layers(self) -> list[int]:
         """Layers that the model must have, so that a wrong one is refused before any work."""
         return []
@@ -65,6 +78,8 @@ class Claim(Section):
 
 
 class ProbeClaim(Claim):
+    validated: ClassVar[tuple[str, ...]] = ("floor",)
+    tunes_baselines: ClassVar[bool] = False
     layers: Literal["all"] | Annotated[tuple[Layer, ...], Field(min_length=1)] = "all"
     min_auroc: Floor = 0.7
     min_concordance: Floor = 0.7  # the floor when the target is continuous
@@ -77,76 +92,8 @@ class ProbeClaim(Claim):
         return available if self.layers == "all" else sorted(set(self.layers))
 
 
-class Decodable(ProbeClaim):
-    kind: Literal["decodable"]
-    probe: AnyProbe | Annotated[str, Field(pattern=r"\.(npy|safetensors)$")] = "logistic"
-
-    @property
-    def has_given_probe(self) -> bool:
-        return "." in self.probe
-
-
-class Localized(ProbeClaim):
-    kind: Literal["localized"]
-    probe: Literal["top_k"] = "top_k"
-    margin: Gain = 0.1
-    share: float = Field(default=0.7, gt=0, le=1)
-
-
-class BeyondSurface(ProbeClaim):
-    kind: Literal["beyond_surface"]
-    probe: AnyProbe = "logistic"
-    margin: Gain = 0.02
-
-
-class Generalizes(ProbeClaim):
-    kind: Literal["generalizes"]
-    probe: AnyProbe = "logistic"
-    sources: Annotated[tuple[str, ...], Field(min_length=1)] | None = None  # default: each one
-
-
-class Learned(ProbeClaim):
-    kind: Literal["learned"]
-    probe: AnyProbe = "logistic"
-    margin: Gain = 0.02
-    twins: (
-        Annotated[StrictInt, Field(ge=2, le=20)] | Annotated[tuple[str, ...], Field(min_length=2)]
-    ) = 3
-
-
-class Saturates(ProbeClaim):
-    kind: Literal["saturates"]
-    probe: AnyProbe = "logistic"
-    by_layer: Layer | None = None
-    by_depth: float | None = Field(default=None, ge=0, lt=1)
-    share: float = Field(default=0.95, gt=0, le=1)
-
-    @model_validator(mode="after")
-    def _has_one_depth(self) -> Self:
-        if (self.by_layer is None) == (self.by_depth is None):
-            raise ValueError("give either by_layer or by_depth")
-        return self
-
-    def last_early_layer(self, available: list[int]) -> int:
-        if self.by_layer is not None:
-            return self.by_layer
-        return int((self.by_depth or 0) * available[-1] + 1e-9)
-
-    def probed_layers(self, available: list[int]) -> list[int]:
-        """`layers` can narrow the early layers, but never hide a deeper one."""
-        last = self.last_early_layer(available)
-        early = [layer for layer in super().probed_layers(available) if layer <= last]
-        deeper = [layer for layer in available if layer > last]
-        if not early or not deeper:
-            raise StudyError(
-                f"it needs a layer up to {last} and a deeper one to compare, but the layers run "
-                f"from {(early + deeper)[0]} to {available[-1]}"
-            )
-        return early + deeper
-
-
 class SteeringClaim(Claim):
-    probe: LinearProbe = "logistic"
+    validated: ClassVar[tuple[str, ...]] = ("given_direction",)
     layer: Layer
     direction: Direction = "mean_difference"
     C: Costs = (1.0,)
@@ -165,21 +112,19 @@ class SteeringClaim(Claim):
             )
         return self
 
+    @property
+    def has_given_direction(self) -> bool:
+        return self.direction.endswith(".npy")
+
+    @property
+    def prompts_per_class(self) -> int:
+        return self.prompts
+
+    def input_files(self) -> list[str]:
+        return [self.direction] * self.has_given_direction
+
     def named_layers(self) -> list[int]:
         return [self.layer]
-
-
-class Steers(SteeringClaim):
-    kind: Literal["steers"]
-    target: str = Field(min_length=1)
-    controls: (
-        Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Field(min_length=3)] | None
-    ) = None
-    effect: Literal["raise", "lower"] = "raise"
-    margin: float = Field(default=0.25, gt=0)
-    max_kl: float = Field(default=0.1, gt=0)
-    alphas: Alphas = (0.05, 0.1, 0.2, 0.4)
-    random_directions: StrictInt = Field(default=50, ge=50, le=10_000)
 
 
 class FlipClaim(SteeringClaim):
@@ -187,48 +132,3 @@ class FlipClaim(SteeringClaim):
 
     margin: float = Field(default=0.1, gt=0, lt=1)
     max_new_tokens: NewTokens | None = None  # default: that of [labels]
-
-
-class Causal(FlipClaim):
-    kind: Literal["causal"]
-    max_kl: float = Field(default=0.1, gt=0)
-    alphas: Alphas = CAUSAL_ALPHAS
-    when: Literal["prefill", "every_step"] = "every_step"
-    random_directions: StrictInt = Field(default=19, ge=19, le=10_000)
-
-
-class Inert(FlipClaim, ProbeClaim):
-    kind: Literal["inert"]
-    direction: Direction = "probe"
-    alphas: Alphas = (0.1, 0.5, 1.0, 2.0, 4.0)
-    open_template: Template | None = None
-
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def also_tried(self) -> list[str]:
-        """What a sceptic would try next, unless the claim names its direction or its timing."""
-        rivals = {"direction": ["mean_difference"], "when": ["every_step", "ablation"]}
-        return [name for key in rivals if key not in self.model_fields_set for name in rivals[key]]
-
-    @model_validator(mode="after")
-    def _probes_its_own_layer(self) -> Self:
-        if "layers" in self.model_fields_set:
-            raise ValueError("an inert claim is about one layer: give layer, not layers")
-        return self
-
-    def probed_layers(self, available: list[int]) -> list[int]:
-        return [self.layer]
-
-
-AnyClaim = Annotated[
-    Decodable
-    | Saturates
-    | Localized
-    | BeyondSurface
-    | Generalizes
-    | Learned
-    | Steers
-    | Causal
-    | Inert,
-    Field(discriminator="kind"),
-]

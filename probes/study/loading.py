@@ -1,19 +1,27 @@
-"""Reads a study file, and words what is wrong with it."""
+"""Reads a study from a file or a dict, and words what is wrong with it."""
 
 import hashlib
+import json
+import os
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any, get_args
 
+import numpy as np
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from probegate.probes.data.files import public_name
+from probegate.probes.arrays import Floats
 from probegate.probes.errors import StudyError, nearest
-from probegate.probes.study.schema import Study
+from probegate.probes.files import public_name
+from probegate.probes.study.claims import Claim
+from probegate.probes.study.extensions import defined_in, load_extensions
+from probegate.probes.study.schema import Study, with_kinds
 
+IN_MEMORY = "an array in memory"
 _POSITIONS = (
     'use "last", "end_of_user", a negative offset, { marker = "text", offset = 0 }, '
     '{ mean = "user" } or { mean = [-5, -1] }'
@@ -28,19 +36,22 @@ _UNION_HINTS = {
 
 
 @dataclass(frozen=True)
-class StudyFile:
-    path: Path
+class LoadedStudy:
+    path: Path | None  # None for a study that was given as a dict
+    folder: Path  # that its paths are relative to
     sha256: str
     study: Study
-    written: dict[str, Any]  # the keys that the file itself sets
+    written: dict[str, Any]  # the keys that the study itself sets
+    extensions: Sequence[ModuleType]
+    activations: Floats | None  # if they were given in memory
+
+    @property
+    def title(self) -> str:
+        return self.path.name if self.path else "study"
 
     @property
     def name(self) -> str:
-        return study_name(self.path)
-
-    @property
-    def folder(self) -> Path:
-        return self.path.parent
+        return study_name(Path(self.title))
 
     def settings(self) -> dict[str, Any]:
         """Every key with its default filled in, and no credential in any address."""
@@ -54,31 +65,46 @@ def study_name(path: Path) -> str:
     return path.name.removesuffix(".toml").removesuffix(".study")
 
 
-def load_study(path: str | Path) -> StudyFile:
-    path = Path(path).absolute()
+def read_study(source: str | Path | Mapping[str, Any], kinds: Sequence[ModuleType]) -> LoadedStudy:
+    """`kinds` are the modules of the built-in kinds of claim."""
+    path, array = None if isinstance(source, Mapping) else Path(source).absolute(), None
+    folder, title = (path.parent, path.name) if path else (Path.cwd(), "study")
     try:
-        content = path.read_bytes()
-        written = tomllib.loads(content.decode("utf-8-sig"))
-        study = Study.model_validate(written)
+        if isinstance(source, Mapping):
+            if hasattr(source.get("activations"), "shape"):
+                array = np.array(source["activations"])  # a copy, which cannot change in the run
+                source = {**source, "activations": {"path": IN_MEMORY}}
+            written = json.loads(content := json.dumps(source, default=os.fspath).encode())
+        else:
+            written = tomllib.loads((content := Path(source).read_bytes()).decode("utf-8-sig"))
+        extensions = load_extensions(written.get("extensions", []), folder)
+        named = defined_in(
+            [*kinds, *extensions], Claim, lambda table: next(iter(_kinds_of(table)), None)
+        )
+        schema = with_kinds(*named.values())
+        study = schema.model_validate(written)
     except OSError as error:
         raise StudyError(f"{path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
-        raise StudyError(f"{path.name}: not UTF-8 text; save it as UTF-8") from error
+        raise StudyError(f"{title}: not UTF-8 text; save it as UTF-8") from error
     except tomllib.TOMLDecodeError as error:
-        raise StudyError(f"{path.name}: not valid TOML: {error}") from error
+        raise StudyError(f"{title}: not valid TOML: {error}") from error
     except ValidationError as error:
-        raise StudyError(f"{path.name}: {_explain_all(error.errors())}") from error
-    return StudyFile(path, hashlib.sha256(content).hexdigest(), study, written)
+        raise StudyError(f"{title}: {_explain_all(error.errors(), schema)}") from error
+    except (StudyError, TypeError) as error:
+        raise StudyError(f"{title}: {error}") from error
+    sha256 = hashlib.sha256(content).hexdigest()
+    return LoadedStudy(path, folder, sha256, study, written, extensions, array)
 
 
-def _explain_all(problems: list[ErrorDetails]) -> str:
+def _explain_all(problems: list[ErrorDetails], schema: type[Study]) -> str:
     # A list whose only entry is wrong is also reported as too short, which misleads.
     inner = {p["loc"][:depth] for p in problems for depth in range(len(p["loc"]))}
     real = [p for p in problems if p["type"] != "too_short" or p["loc"] not in inner]
-    return "\n".join(dict.fromkeys(map(_explain, real)))
+    return "\n".join(dict.fromkeys(_explain(problem, schema) for problem in real))
 
 
-def _explain(problem: ErrorDetails) -> str:
+def _explain(problem: ErrorDetails, schema: type[Study]) -> str:
     location = [part for part in problem["loc"] if part != "[key]"]
     kind = location.pop(2) if location[:1] == ["claims"] and len(location) > 2 else None
     for depth, part in enumerate(location):
@@ -89,13 +115,8 @@ def _explain(problem: ErrorDetails) -> str:
     where = _dotted(location)
     match problem["type"]:
         case "extra_forbidden":
-            known = _keys_beside(location, kind)
+            known = _keys_beside(location, kind, schema)
             return f"unknown key {where}. {nearest(str(location[-1]), known)}"
-        case _ if location[2:3] == ["probe"] and kind == "decodable":
-            return (
-                f'{_dotted(location[:3])}: use "logistic", "l1", "top_k", "mass_mean", "mlp", or '
-                "the path of weights in a .npy or .safetensors file"
-            )
         case "too_short" if problem["ctx"]["min_length"] > 1:
             return f"{where}: give at least {problem['ctx']['min_length']} items"
         case "missing":
@@ -119,8 +140,7 @@ def _dotted(location: list[int | str]) -> str:
     return "".join(parts).lstrip(".")
 
 
-def _keys_beside(location: list[int | str], kind: object) -> list[str]:
-    table: type[BaseModel] = Study
+def _keys_beside(location: list[int | str], kind: object, table: type[BaseModel]) -> list[str]:
     for part in location[:-1]:
         if isinstance(part, str) and part in table.model_fields:
             options = list(_tables_in(table.model_fields[part].annotation))

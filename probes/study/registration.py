@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from probegate.probes.atomic import write_atomically
 from probegate.probes.errors import StudyError
-from probegate.probes.study.loading import StudyFile
+from probegate.probes.study.loading import LoadedStudy
 from probegate.probes.study.privacy import absolute_paths, without_paths
 from probegate.probes.verdicts import Registration
 
@@ -24,44 +24,45 @@ class Lock(BaseModel):
     claims: dict[str, LockedClaim] = {}
 
 
-def lock_path(file: StudyFile) -> Path:
-    return file.path.with_suffix(".lock")
+def lock_path(study_file: Path) -> Path:
+    return study_file.with_suffix(".lock")
 
 
-def read_lock(file: StudyFile) -> Lock:
-    path = lock_path(file)
+def read_lock(file: LoadedStudy) -> Lock:
+    if file.path is None or not (path := lock_path(file.path)).exists():
+        return Lock()
     try:
-        return Lock.model_validate_json(path.read_text("utf-8-sig")) if path.exists() else Lock()
+        return Lock.model_validate_json(path.read_text("utf-8-sig"))
     except (OSError, UnicodeDecodeError, ValidationError) as error:
         raise StudyError(f"{path.name} is damaged; restore it from version control") from error
 
 
-def lock_claims(file: StudyFile) -> list[str]:
+def lock_claims(file: LoadedStudy, path: Path) -> list[str]:
     """Locks the claims that are not locked yet, and returns their names."""
     lock, now = read_lock(file), datetime.now(UTC).isoformat(timespec="seconds")
     new = [name for name in file.study.claims if name not in lock.claims]
     for name in new:
         lock.claims[name] = LockedClaim(locked=now, definition=_definition(file, name))
     if new:
-        write_atomically(lock_path(file), (lock.model_dump_json(indent=1) + "\n").encode())
+        write_atomically(path, (lock.model_dump_json(indent=1) + "\n").encode())
     return new
 
 
-def registration_of(file: StudyFile, lock: Lock, name: str) -> Registration | None:
+def registration_of(file: LoadedStudy, lock: Lock, name: str) -> Registration | None:
     if (entry := lock.claims.get(name)) is None:
         return None
     changes = changes_since(entry.definition, _definition(file, name), file)
     return Registration(locked=entry.locked, changes=changes)
 
 
-def _definition(file: StudyFile, name: str) -> dict[str, Any]:
+def _definition(file: LoadedStudy, name: str) -> dict[str, Any]:
     """The claim, and all else in the study that could be adjusted to change its verdict."""
     settings = file.settings()
     del settings["marks"]
     return settings | {"claims": {name: settings["claims"][name]}}
 
 
-def changes_since(stored: dict[str, Any], now: dict[str, Any], file: StudyFile) -> list[str]:
+def changes_since(stored: dict[str, Any], now: dict[str, Any], file: LoadedStudy) -> list[str]:
     stored, now = without_paths([stored, now], absolute_paths([stored, now]))
     return _differences(_with_new_defaults(stored, now, file.written), now)
 

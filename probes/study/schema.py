@@ -1,16 +1,19 @@
 """The tables of a study file, claims aside."""
 
+import operator
+from functools import cache, reduce
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, StrictBool, StrictInt, model_validator
+from pydantic import Field, StrictBool, StrictInt, create_model, model_validator
 
 from probegate.probes.errors import StudyError
-from probegate.probes.study.claims import AnyClaim, Count, FlipClaim, NewTokens, SteeringClaim
+from probegate.probes.study.claims import Claim, Count, FlipClaim, NewTokens, SteeringClaim
 from probegate.probes.study.sites import Section
 from probegate.probes.study.template import Template
 
 Text = Annotated[str, Field(min_length=1)]
+ClaimName = Annotated[str, Field(pattern=r"^[\w-]+$")]
 
 
 class ModelSection(Template):
@@ -55,12 +58,13 @@ class LabelsSection(Section):
 
 class Study(Section):
     marks: tuple[Annotated[str, Field(pattern=r"^[A-Za-z]\w*$")], ...] = ()
+    extensions: tuple[Text, ...] = ()  # Python files that add kinds of claim and probes
     seed: StrictInt = Field(default=0, ge=0, lt=1 << 32)
     model: ModelSection | None = None
     activations: ActivationsSection | None = None
     data: tuple[DataSection, ...] = Field(min_length=1)
     labels: LabelsSection = LabelsSection()
-    claims: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], AnyClaim] = Field(min_length=1)
+    claims: dict[ClaimName, Claim]  # `with_kinds` narrows it
 
     @model_validator(mode="after")
     def _parts_fit_together(self) -> Self:
@@ -93,3 +97,10 @@ class Study(Section):
     @property
     def labels_by_behaviour(self) -> bool:
         return self.data[0].label is None
+
+
+@cache
+def with_kinds(*kinds: type[Claim]) -> type[Study]:
+    any_kind: Any = Annotated[reduce(operator.or_, kinds), Field(discriminator="kind")]
+    claims = dict[ClaimName, any_kind], Field(min_length=1)
+    return create_model("Study", __base__=Study, claims=claims)

@@ -1,5 +1,6 @@
 """Where in a prompt the residual stream is read or steered."""
 
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
@@ -29,3 +30,12 @@ class MeanOver(Section):
 
 Offset = Annotated[StrictInt, Field(lt=0)]
 Position = Literal["last", "end_of_user"] | Offset | Marker | MeanOver
+
+
+@dataclass(frozen=True)
+class Site:
+    layer: int
+    position: Position = "last"
+
+    def __str__(self) -> str:
+        return f"layer {self.layer}"

@@ -4,8 +4,8 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from probegate.fixtures.experiment import Options
-from probegate.probes.study.loading import load_study
+from probegate.checks.registry import load_study
+from probegate.fixtures.study import Options
 from probegate.runner import StudyRunner
 
 
@@ -26,22 +26,21 @@ def run_once(scenario, seed, only_deciding=False, with_source_rule=False):
 
 
 def _source_rule(runner, evidence):
-    case = runner.cases["c"]
-    match case.claim.kind:
+    fixtures = runner.scopes["c"]
+    claim = fixtures["claim"]
+    match claim.kind:
         case "steers":  # a raw Δrel as large as the margin
-            return max(abs(row["delta_rel"]) for row in evidence["sweep"]) > case.claim.margin
+            return max(abs(row["delta_rel"]) for row in evidence["sweep"]) > claim.margin
         case "causal":  # the text changed
             return any(row["text_changed"] for row in evidence["conditions"])
         case "inert":  # it did not
             return not any(r["text_changed"] for r in evidence["sweep"] if r["direction"] == "full")
         case "saturates":  # 95% of peak accuracy
             found = runner.result("c", "layer_sweep").evidence["source_saturation_layer"]
-            return found <= case.claim.by_layer
-    scores = case.capacity([min(case.claim.k, case.activations.width // 2)])  # a gap of 0.10
-    return (
-        case.probing.auroc(scores["top"]).mean() - case.probing.auroc(scores["random"]).mean()
-        >= 0.1
-    )
+            return found <= claim.by_layer
+    size, auroc = min(claim.k, fixtures["activation_source"].width // 2), fixtures["setup"].auroc
+    scores = fixtures["capacity"]([size])
+    return auroc(scores.top).mean() - auroc(scores.random).mean() >= 0.1
 
 
 def rates(scenario, runs, with_source_rule=False):

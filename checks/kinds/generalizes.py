@@ -1,0 +1,151 @@
+"""`generalizes`: the probe works on each source when it never saw that source."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, ClassVar, Literal
+
+import numpy as np
+from pydantic import Field
+
+from probegate.checks.common import probe_checks
+from probegate.checks.comparisons import Decision
+from probegate.fixtures.scope import fixture
+from probegate.probes.data.activations import View
+from probegate.probes.data.dataset import Dataset
+from probegate.probes.data.grouping import Grouping
+from probegate.probes.data.sample import Sample
+from probegate.probes.errors import StudyError, nearest
+from probegate.probes.fitting.generalizes import HeldOut, hold_out_each
+from probegate.probes.fitting.readers import Contrast, Control, contrasts_of
+from probegate.probes.fitting.sweep import ProbeSetup
+from probegate.probes.records import Chart, Controlled, Level, Numbers, Series
+from probegate.probes.statistics.advice import more_data_advice
+from probegate.probes.statistics.intervals import TAIL, weakest_link
+from probegate.probes.store.store import Store
+from probegate.probes.study.claims import Check, ProbeClaim
+from probegate.probes.study.schema import Study
+from probegate.probes.study.sentences import listed, reading
+from probegate.probes.verdicts import Finding, Verdict
+
+
+class Generalizes(ProbeClaim):
+    kind: Literal["generalizes"]
+    sources: Annotated[tuple[str, ...], Field(min_length=1)] | None = None  # default: each one
+    validated: ClassVar[tuple[str, ...]] = ("tested_sources",)
+
+    def checks(self, study: Study) -> list[Check]:
+        return [*probe_checks(study), test_held_out_sources]
+
+    def sentence(self, study: Study, probe: str) -> str:
+        which = listed(map(repr, self.sources)) if self.sources else "each source"
+        return f"{reading(study, self, probe)}, also on {which} when it is left out of training"
+
+
+@fixture
+def tested_sources(claim: Generalizes, dataset: Dataset) -> Sequence[str]:
+    """The names of the sources that are left out in turn."""
+    names = sorted({example.source for example in dataset.examples})
+    if len(names) < 2:
+        raise StudyError(f"it needs two or more [[data]] sources, but there is only {names}")
+    for name in set(claim.sources or ()) - set(names):
+        raise StudyError(f"there is no source {name!r}. {nearest(name, names)}")
+    return claim.sources or names
+
+
+@fixture
+def held_out_sources(
+    tested_sources: Sequence[str],
+    dataset: Dataset,
+    grouped: tuple[Sample, Grouping],
+    setup: ProbeSetup,
+    views: list[View],
+    store: Store,
+) -> list[HeldOut]:
+    """Each of those, with the probe that the other sources chose and fitted."""
+    sources = np.array([example.source for example in dataset.examples])
+    originals = grouped[1].copy_of[grouped[1].kept]
+    return hold_out_each(tested_sources, sources, originals, setup, views, store)
+
+
+class SourcesEvidence(Controlled):
+    sources: list[str]
+    auroc: Numbers
+    interval: list[list[float]]
+    layer: list[int]
+    rows: list[int]
+    ranked_against: list[list[str]]
+    rows_borrowed_from_other_sources: list[int]
+    training_rows_with_shared_items: list[int]
+    min_auroc: float
+
+
+def test_held_out_sources(
+    claim: Generalizes, sample: Sample, held_out_sources: list[HeldOut], floor: float
+) -> Finding:
+    """Each source in turn is left out of choosing and fitting the probe, and then scored; one that
+    lacks a class is ranked against whole sources that are left out with it. Every 95% interval
+    lies above min_auroc. The check fails if one lies below it, allowing for their number, and also
+    below what the probe carries over of a planted effect of that size, and no other layer clearly
+    passes there."""
+    tests = [
+        (held, c) for held in held_out_sources for c in contrasts_of(held.setup, claim.resamples)
+    ]
+    intervals = [contrast.score(held.reader) for held, contrast in tests]
+    wide = [contrast.score(held.reader, TAIL / len(tests)) for held, contrast in tests]
+    verdict, worst = weakest_link(intervals, wide, floor)
+    held, contrast = tests[worst]
+    what = f"independent examples of the rarer class in {held.source!r} (and others in proportion)"
+    advice = more_data_advice(intervals[worst], floor, round(contrast.bootstrap.units[0]), what)
+    decision = Decision(verdict, contrast, intervals[worst], floor, advice=advice)
+    if verdict is Verdict.FAIL and held.reader.recovery:
+        found = held.reader.recovery().ceiling(np.array(wide[worst].upper)) < floor
+        decision = decision.subject_to(Control(held.reader, floor, bool(found)))
+    if decision.verdict is Verdict.FAIL and (advice := _better_layer(held, contrast, floor)):
+        decision = replace(decision, verdict=Verdict.INCONCLUSIVE, advice=advice)
+    lowest_last = sorted(range(len(tests)), key=lambda i: (i == worst, -intervals[i].lower))
+    by_source = {tests[i][0].source: (tests[i][0], intervals[i]) for i in lowest_last}
+    rows = [by_source[name] for name in dict.fromkeys(each.source for each in held_out_sources)]
+    evidence: SourcesEvidence = {
+        "sources": [each.source for each, _ in rows],
+        "auroc": [interval.estimate for _, interval in rows],
+        "interval": [interval.bounds for _, interval in rows],
+        "layer": [each.site.layer for each, _ in rows],
+        "rows": [each.rows for each, _ in rows],
+        "ranked_against": [each.partners for each, _ in rows],
+        "rows_borrowed_from_other_sources": [each.borrowed_rows for each, _ in rows],
+        "training_rows_with_shared_items": [each.shared_rows for each, _ in rows],
+        "min_auroc": floor,
+    }
+    against = f" against {' and '.join(map(repr, held.partners))}" if held.partners else ""
+    reason = (
+        f"{sample.metric}{contrast.name} is {intervals[worst]} on {held.source!r}{against}, the "
+        f"worst unseen source; over {floor:g} is claimed."
+    )
+    if held.shared_rows:
+        reason += (
+            f" {held.shared_rows} training rows share items with it, and are left out of the "
+            "probe that scores their item."
+        )
+    advice = f"The probe learns something that does not hold in {held.source!r}: narrow the claim."
+    chart = Chart(
+        "The probe's score on each source that it never saw.",
+        "score on the source when it is left out",
+        "",
+        [Series.of_estimates(evidence["auroc"], evidence["interval"])],
+        [Level("claimed", floor, axis="x")],
+        y_names=evidence["sources"],
+    )
+    return decision.finding(sample, reason, evidence, advice, chart)
+
+
+def _better_layer(held: HeldOut, contrast: Contrast, floor: float) -> str:
+    """The layer that suits the training sources need not be the one that carries over."""
+    tail = TAIL / len(held.views)
+    scores = {view.site: contrast.score(held.read(view), tail) for view in held.views}
+    best = max(scores, key=lambda site: scores[site].lower)
+    if scores[best].lower <= floor:
+        return ""
+    return (
+        f"The training sources chose {held.site}, but {best} carries over, at "
+        f"{scores[best]}. Name that layer, and test it on a new source."
+    )

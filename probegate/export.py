@@ -1,0 +1,50 @@
+"""A claim's probe, refitted and described for use outside the study."""
+
+from collections import Counter
+from typing import Any
+
+from probegate.fixtures.scope import Scope
+from probegate.fixtures.study import language_model
+from probegate.probes.data.activations import View
+from probegate.probes.data.targets import Targets
+from probegate.probes.fitting.deployment import fit_for_use
+from probegate.probes.fitting.probes import LinearProbe
+from probegate.probes.fitting.sweep import ProbeSetup, Selection
+from probegate.probes.study.claims import ProbeClaim
+from probegate.probes.study.schema import Study
+from probegate.probes.study.template import Template
+
+
+def export_probe(
+    claim: ProbeClaim,
+    study: Study,
+    targets: Targets,
+    setup: ProbeSetup,
+    views: list[View],
+    selection: Selection,
+    scope: Scope,
+) -> dict[str, Any] | None:
+    """`tensors` and `description` as plain values, for a fitted linear probe of two classes."""
+    choices = Counter(zip(selection.views, selection.settings, strict=True))
+    view, setting = max(choices, key=choices.__getitem__)
+    probe, classes = setup.with_C(setting).probe, targets.classes
+    if len(classes) != 2 or claim.has_given_probe or not isinstance(probe, LinearProbe):
+        return None
+    fitted, facts = fit_for_use(views[view], setup.sample, probe, study.seed)
+    positive = classes[1] if targets.positive_is_known else None
+    description = {
+        "format": 1,
+        "layer": views[view].site.layer,
+        "position": claim.model_dump(mode="json")["position"],
+        "classes": list(classes),
+        "proceed_on": "comply" if "comply" in classes else positive,
+        **facts,
+        "model": None,
+    }
+    if study.model is not None:
+        model, keys = scope.get(language_model), set(Template.model_fields)
+        checksums = model.store.measure("audit", model.checksums)
+        description["model"] = {**model.describe(), "checksums": checksums}
+        description["template"] = study.model.model_dump(mode="json", include=keys)
+    tensors = {"weight": fitted.weight.tolist(), "bias": [fitted.bias]}
+    return {"tensors": tensors, "description": description}

@@ -1,0 +1,137 @@
+"""The typed parts of a report that several checks or renderers share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypeAlias
+
+from pydantic import ConfigDict, with_config
+from typing_extensions import TypedDict
+
+if TYPE_CHECKING:
+    from probegate.probes.arrays import Floats
+
+Numbers: TypeAlias = "Sequence[float] | Floats"
+Tone = Literal["main", "second", "quiet", "claimed"]
+
+
+@dataclass(frozen=True)
+class Series:
+    label: str
+    x: Numbers
+    y: Numbers
+    style: str = "o-"  # a format string of matplotlib, "bars", or "steps" for a histogram
+    tone: Tone = "main"
+    bounds: Sequence[Numbers] = ()  # for each point
+
+    @classmethod
+    def of_estimates(cls, values: Numbers, bounds: Sequence[Numbers]) -> "Series":
+        """One for each of a chart's `y_names`."""
+        return cls(
+            "estimate, with 95% interval", values, [*range(len(values))], "o", "main", bounds
+        )
+
+
+@dataclass(frozen=True)
+class Level:
+    label: str
+    value: float
+    tone: Tone = "claimed"
+    axis: Literal["x", "y"] = "y"
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A figure, as data. Names label the positions 0, 1, 2 and so on of their axis."""
+
+    description: str
+    x_label: str
+    y_label: str
+    series: Sequence[Series]
+    levels: Sequence[Level] = ()
+    limits: tuple[tuple[float, float] | None, tuple[float, float] | None] = (None, None)
+    x_names: Sequence[str] = ()
+    y_names: Sequence[str] = ()
+    log_x: bool = False
+
+
+class ControlEvidence(TypedDict):
+    where: str
+    planted: NotRequired[float]
+    read: float
+    found: bool
+
+
+class Controlled(TypedDict, total=False):
+    """Evidence on which a verdict of absence can rest."""
+
+    positive_control: ControlEvidence
+
+
+class Significance(TypedDict, total=False):
+    """The largest among a claim's checks is the claim's own p-value."""
+
+    p_value: float
+
+
+class Curve(TypedDict):
+    """Evidence with a value for each layer, each of which a paper can cite."""
+
+    layers: list[int]
+    auroc: Numbers
+    lower: Numbers
+    upper: Numbers
+    accuracy: NotRequired[Numbers]
+    peak_layer: int
+
+
+class ModelRecord(TypedDict):
+    name: str
+    revision: str | None
+    base: NotRequired[dict[str, str | None] | None]
+    weights_id: str
+    files: dict[str, str]
+    dtype: str
+    layers: int
+    width: int
+    chat_template_applied: bool
+
+
+class DataRecord(TypedDict):
+    path: str
+    sha256: str
+    rows: int
+    rows_used: int
+
+
+class LabelsRecord(TypedDict):
+    decoding: dict[str, Any]
+    judge: ModelRecord | None
+    positive: str
+    counts: dict[str, int]
+    by_source: dict[str, dict[str, int | float]]
+    samples: dict[str, list[dict[str, str]]]
+
+
+@with_config(ConfigDict(extra="allow"))
+class Provenance(TypedDict):
+    """A key is absent if the run stopped before it was known, or an older release wrote it."""
+
+    study: str
+    study_file: str | None  # from the report's folder; None for a study given as a dict
+    study_sha256: str
+    started: str
+    git: dict[str, Any] | None
+    seed: int
+    settings: dict[str, Any]
+    dropped_claims: list[str]
+    files: dict[str, str]
+    versions: dict[str, str]
+    seconds: dict[str, float]
+    model_option: NotRequired[str | None]
+    rules: NotRequired[str]
+    code: NotRequired[dict[str, str]]
+    device_map: NotRequired[dict[str, str] | None]
+    hardware: NotRequired[dict[str, Any]]
+    data: NotRequired[list[DataRecord]]
+    model: NotRequired[ModelRecord]
+    labels: NotRequired[LabelsRecord]

@@ -1,0 +1,119 @@
+"""Generation under intervention, for claims about whether the behaviour flips."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from probegate.probes.arrays import Arrays, Batches, Floats, Ints
+from probegate.probes.errors import BrokenMeasurement, TooLittleData
+from probegate.probes.labels.behaviours import Behaviour
+from probegate.probes.models.generation import Decoder
+from probegate.probes.models.interventions import Trials
+from probegate.probes.models.steered_text import JUDGED_TOKENS, steered_completions, surprise
+from probegate.probes.steering.flips import (
+    MAX_SURPRISE,
+    Outcomes,
+    fewest_tokens,
+    first_divergence,
+    is_degenerate,
+)
+from probegate.probes.steering.setup import LEAST_PROMPTS
+from probegate.probes.steering.trials import TrialRunner
+from probegate.probes.store.keys import digest
+
+_LEAST_TOKENS = 8  # enough to tell a flip from garbled text
+_AUDITED_TRIALS = 2
+
+
+@dataclass(frozen=True)
+class Arm:
+    """Held-out prompts on one side of the behaviour, and the sign that pushes them across."""
+
+    name: str
+    sign: int
+    prompts: Ints
+
+
+class FlipTrials:
+    """Starts from each held-out prompt's completion at α = 0."""
+
+    def __init__(self, runner: TrialRunner, behaviour: Behaviour, max_new_tokens: int) -> None:
+        self.runner, self.behaviour, self.max_new_tokens = runner, behaviour, max_new_tokens
+        self.baseline = self._generate(runner.unsteered(), behaviour)
+        self.shown = behaviour.shows(self.baseline["text"].tolist())
+        sides = [np.flatnonzero([shown is side for shown in self.shown]) for side in (False, True)]
+        if max(map(len, sides)) < LEAST_PROMPTS:
+            raise TooLittleData(
+                f"Fewer than {LEAST_PROMPTS} held-out prompts clearly show the behaviour or "
+                "clearly lack it, so it has no room to move. Add prompts."
+            )
+        arms = [Arm("push_up", 1, sides[0]), Arm("push_down", -1, sides[1])]
+        self.arms = [arm for arm in arms if len(arm.prompts)]
+        lengths = (self.baseline["tokens"] >= 0).sum(axis=1)
+        # Of a natural answer without the behaviour, and of one with it.
+        self._fewest_tokens = [fewest_tokens(lengths[s] if len(s) else lengths) for s in sides]
+        self._audited_modes: set[str] = set()
+
+    def _generate(self, trials: Trials, behaviour: Behaviour, audit_size: bool = True) -> Arrays:
+        model, settings = (
+            self.runner.model,
+            (self.max_new_tokens, behaviour.is_settled, _LEAST_TOKENS),
+        )
+
+        def compute(missing: Trials) -> Batches:
+            return steered_completions(Decoder(model.anatomy, model.tokenizer, *settings), missing)
+
+        key = [FlipTrials._generate, self.max_new_tokens, behaviour]
+        return self.runner.run(trials, key, compute, audit_size)
+
+    def _audit_decoding(self, trials: Trials, tokens: Ints) -> None:
+        """The first set of trials in each mode is checked on a few of its longest completions."""
+        if trials.mode not in self._audited_modes:
+            rows = np.argsort(-(tokens >= 0).sum(axis=1), kind="stable")[:_AUDITED_TRIALS].tolist()
+            few, model = trials.only(rows), self.runner.model
+            prompts = [few.prompts[index] for index in few.prompt]
+            found = model.store.measure("audit", model.decoding_error, prompts, tokens[rows], few)
+            if not found.agrees:
+                raise BrokenMeasurement(found.decoding_fault)
+            self._audited_modes.add(trials.mode)
+
+    def outcomes(
+        self, trials: Trials, behaviour: Behaviour | None = None, audit_size: bool = True
+    ) -> Outcomes:
+        behaviour = behaviour or self.behaviour
+        record = self._generate(trials, behaviour, audit_size)
+        self._audit_decoding(trials, record["tokens"])
+        unsteered = self.baseline["tokens"][trials.prompt]
+        shown = behaviour.shows(record["text"].tolist())
+        crossed = np.array(
+            [
+                now is (not self.shown[prompt])
+                for now, prompt in zip(shown, trials.prompt, strict=True)
+            ]
+        )
+        flipped = crossed.copy()
+        for trial in np.flatnonzero(crossed):
+            tokens, before = _unpadded(record["tokens"][trial]), _unpadded(unsteered[trial])
+            fewest = self._fewest_tokens[bool(shown[trial])]
+            flipped[trial] = not is_degenerate(record["text"][trial], tokens, before, fewest)
+        if flipped.any():
+            flipped[flipped] = self._surprise(trials, record["tokens"], flipped) <= MAX_SURPRISE
+        garbled = (crossed & ~flipped) | np.array([now is None for now in shown])
+        return Outcomes(flipped, garbled, first_divergence(record["tokens"], unsteered), record)
+
+    def _surprise(self, trials: Trials, tokens: Ints, wanted: np.ndarray) -> Floats:
+        model = self.runner.model
+        prompts = [trials.prompts[index] for index in trials.prompt[wanted]]
+        texts = [_unpadded(row) for row in tokens[wanted, :JUDGED_TOKENS]]
+        keys = [digest(prompt.ids, text) for prompt, text in zip(prompts, texts, strict=True)]
+        table = model.store.table("steering", FlipTrials._surprise, model)
+
+        def compute(rows: list[int]) -> Batches:
+            return surprise(model.anatomy, [prompts[i] for i in rows], [texts[i] for i in rows])
+
+        with model.store.stopwatch.stage("steering"):
+            return table.fill(keys, compute, "fluency", "completion").read(keys)["nats"]
+
+
+def _unpadded(tokens: Ints) -> list[int]:
+    return [token for token in tokens.tolist() if token >= 0]

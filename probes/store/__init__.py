@@ -1,0 +1,1 @@
+"""The store that caches measurements between runs."""
