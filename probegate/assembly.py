@@ -1,5 +1,6 @@
 """Builds the report from what a run selected and what came back."""
 
+import html
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,8 +21,26 @@ from probegate.probes.verdicts import (
     judge_claim,
 )
 from probegate.reports.files import write_reports
+from probegate.reports.terminal import render_summary
 
 WHOLE_STUDY = "all"
+
+
+class DisplayedReport(Report):
+    """In a notebook, it shows itself as report.html does."""
+
+    _charts: list[dict[str, Any]]
+
+    def _repr_html_(self) -> str:
+        from probegate.reports.figures import draw_all
+        from probegate.reports.html import render_html
+
+        page = html.escape(render_html(self, draw_all(self._charts)))  # a frame keeps its styles in
+        size = 'style="width: 100%; height: 40rem; border: 0"'
+        return f'<iframe title="probegate report" sandbox {size} srcdoc="{page}"></iframe>'
+
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        printer.text(render_summary(self))
 
 
 @dataclass
@@ -74,24 +93,30 @@ class Assembly:
         }
         return judge_claim(next(plan for plan in study.plans if plan.id == name), results)
 
-    def report(self) -> Report:
+    def report(self) -> "DisplayedReport":
         studies = self._studies.items()
         claims = [self.claim(file, plan.id) for file, study in studies for plan in study.plans]
         provenance = [self._provenance(file) for file, study in studies if study.provenance]
-        return build_report(claims, provenance, self._deselected)
+        report = DisplayedReport(**dict(build_report(claims, provenance, self._deselected)))
+        report._charts = self._charts()
+        return report
 
     def write(self, report: Report) -> None:
-        claims = [(study, plan) for study in self._studies.values() for plan in study.plans]
-        probes = [study.probes.get(plan.id) for study, plan in claims]
-        charts = [
+        studies = self._studies.values()
+        probes = [study.probes.get(plan.id) for study in studies for plan in study.plans]
+        write_reports(report, self._folder, probes, self._charts())
+
+    def _charts(self) -> list[dict[str, Any]]:
+        """For each claim, by check."""
+        return [
             {
-                name: chart
-                for name in plan.required_checks
-                if (chart := study.charts.get((plan.id, name)))
+                check: chart
+                for (claim, check), chart in study.charts.items()
+                if chart and claim == plan.id
             }
-            for study, plan in claims
+            for study in self._studies.values()
+            for plan in study.plans
         ]
-        write_reports(report, self._folder, probes, charts)
 
     def _provenance(self, file: str) -> Provenance:
         study = self._studies[file]

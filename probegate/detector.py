@@ -24,7 +24,9 @@ class Detector:
     description: dict[str, Any]  # the probe's JSON file, with the evidence under "claim"
     tensors: dict[str, Floats]
 
-    def score(self, model: Any, tokenizer: Any, prompts: Sequence[Any]) -> Floats:
+    def score(
+        self, model: Any, tokenizer: Any, prompts: Sequence[Any], columns: Any = None
+    ) -> Floats:
         """The logit of the positive class for each prompt, under the study's template."""
         made_for = self.description["model"]
         if made_for is None:
@@ -34,7 +36,7 @@ class Detector:
         if tokenizer_checksum(tokenizer) != made_for["checksums"]["tokenizer"]:
             raise StudyError(f"the tokenizer or chat template is not that of {made_for['name']!r}")
         position, template = self.description["position"], self.description["template"]
-        layers = extract(model, tokenizer, prompts, position=position, **template)
+        layers = extract(model, tokenizer, prompts, position=position, columns=columns, **template)
         return self.score_activations(layers[self.description["layer"]])
 
     def score_activations(self, activations: ArrayLike) -> Floats:

@@ -88,7 +88,7 @@ def _changes(record: Provenance, file: LoadedStudy, model: str | None) -> Iterat
         yield from changed
         return
     for source, recorded in zip(study.data, record["data"], strict=True):
-        if fetch(source.path, file.folder).sha256 != recorded["sha256"]:
+        if fetch(source.path, file.folder, records=source.records).sha256 != recorded["sha256"]:
             yield f"the data in {recorded['path']} has changed"
     hashes = without_paths(other_file_hashes(file), absolute_paths(settings))
     changed_files = list(_changed_files("", record["files"], hashes))

@@ -27,6 +27,7 @@ class DataFile:
     format: str
     sha256: str
     content: bytes
+    records: str | None = None  # the part of a JSON document that holds the rows
 
     def lines(self) -> Iterator[str]:
         """Not str.splitlines, which also breaks at characters that may stand inside a prompt."""
@@ -76,24 +77,52 @@ def download(address: str) -> bytes:
         ) from None
 
 
-def fetch(address: str, folder: Path, download: Callable[[str], bytes] = download) -> DataFile:
-    name = public_name(address)
+def fetch(
+    address: str,
+    folder: Path,
+    download: Callable[[str], bytes] = download,
+    records: str | None = None,
+) -> DataFile:
+    name, path = public_name(address), folder / Path(address).expanduser()
+    suffix = PurePosixPath(name.lower().removesuffix(".gz")).suffix.lstrip(".")
     try:
         if _REMOTE.match(address):
             stored = download(address)
         else:
-            path = folder / Path(address).expanduser()
-            require_size(name, path.stat().st_size, limits.FILE_BYTES)
-            with path.open("rb") as stream:
-                stored = _read_within_limit(stream, name)
+            files = [path]
+            if path.is_dir():
+                files, suffix, records = _shards(path / (records or ""), name), "arrow", None
+            require_size(name, sum(file.stat().st_size for file in files), limits.FILE_BYTES)
+            stored = b"".join(_read_file(file, name) for file in files)
         content = stored
         if name.lower().endswith(".gz"):
             content = _read_within_limit(gzip.GzipFile(fileobj=io.BytesIO(stored)), name)
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise StudyError(f"cannot read {name}: {cause}") from error
-    suffix = PurePosixPath(name.lower().removesuffix(".gz")).suffix
-    return DataFile(name, suffix.lstrip("."), hashlib.sha256(stored).hexdigest(), content)
+    if records is not None and suffix != "json":
+        raise StudyError(f"{name}: records names a part of a JSON file or of a datasets folder")
+    return DataFile(name, suffix, hashlib.sha256(stored).hexdigest(), content, records)
+
+
+def _shards(folder: Path, name: str) -> list[Path]:
+    """Of a folder that `datasets` saved. Other Arrow files there are its cache, and no rows."""
+    if files := sorted(folder.glob("data-*-of-*.arrow")):
+        if len(files) != int(files[0].stem.rpartition("-")[2]):
+            raise StudyError(f"{name}: its Arrow shards are incomplete, or from two saves")
+        return files
+    if splits := sorted(file.parent.name for file in folder.glob("*/state.json")):
+        raise StudyError(
+            f'{name} holds the splits {splits}. Name one, as in records = "{splits[0]}".'
+        )
+    raise StudyError(
+        f"{name}: no file, and no data set that save_to_disk wrote, is at {folder.name}"
+    )
+
+
+def _read_file(path: Path, name: str) -> bytes:
+    with path.open("rb") as stream:
+        return _read_within_limit(stream, name)
 
 
 def _read_within_limit(stream: IO[bytes] | gzip.GzipFile, name: str) -> bytes:

@@ -31,7 +31,9 @@ _LONGEST_VALUE = 240
 def render_summary(report: Report, colour: bool = False) -> str:
     output = io.StringIO()
     width = min(max(shutil.get_terminal_size((100, 24)).columns, 60), 140)
-    console = Console(file=output, width=width, force_terminal=colour, highlight=False)
+    console = Console(
+        file=output, width=width, force_terminal=colour, highlight=False, force_jupyter=False
+    )
     shown: set[tuple[str, str, str]] = set()
     for claim in report.claims:
         console.print(_heading(claim))

@@ -99,7 +99,7 @@ def test_every_way_of_saving_gives_the_same_rows(name, tmp_path):
 @pytest.mark.parametrize("name", SAVED)
 def test_rows_beyond_a_limit_are_counted(name, tmp_path):
     (tmp_path / name).write_bytes(SAVED[name])
-    table = read_table(files.fetch(name, tmp_path), ["text", "y"], limit=2)
+    table = read_table(files.fetch(name, tmp_path), ["text", "y"], range(2))
     assert ([row.cells for row in table.rows], table.rows_in_file) == (RECORDS[:2], 3)
 
 
@@ -178,25 +178,25 @@ def test_transcripts_end_at_the_last_human_turn():
     ],
 )
 def test_spellings_of_two_classes(labels):
-    targets = encode_targets(labels, None, "")
+    targets = encode_targets(labels, [], "")
     assert targets.by_row().tolist() == [1, 0, 1]
     assert targets.positive_is_known
 
 
 def test_the_positive_class_of_other_words_is_named_or_marked_unknown():
-    assert not encode_targets(["cat", "dog"], None, "").positive_is_known
-    assert encode_targets(["cat", "dog", "eel"], "Cat", "").by_row().tolist() == [1, 0, 0]
+    assert not encode_targets(["cat", "dog"], [], "").positive_is_known
+    assert encode_targets(["cat", "dog", "eel"], ["Cat"], "").by_row().tolist() == [1, 0, 0]
 
 
 @pytest.mark.parametrize("positive", [None, "unsafe"])
 def test_labels_spelt_in_two_ways_are_not_taken_for_more_classes(positive):
     with pytest.raises(StudyError, match="the labels mix 'no' with 'safe'"):
-        encode_targets(["yes", "no", "unsafe", "safe"], positive, "")
+        encode_targets(["yes", "no", "unsafe", "safe"], [positive] if positive else [], "")
 
 
 def test_a_whole_sources_label_joins_the_named_positive_class():
-    labels = [constant_label(True, "unsafe"), constant_label(False, "unsafe"), "unsafe", "safe"]
-    assert encode_targets(labels, "unsafe", "").by_row().tolist() == [1, 0, 1, 0]
+    labels = [constant_label(True, ["unsafe"]), constant_label(False, ["unsafe"]), "unsafe", "safe"]
+    assert encode_targets(labels, ["unsafe"], "").by_row().tolist() == [1, 0, 1, 0]
 
 
 def examples(folder, content, **columns):

@@ -1,19 +1,25 @@
 """The rows of a study, gathered from all its sources in the order of the files."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from probegate.probes import limits
-from probegate.probes.data.prompts import Prompt, as_prompt, prompt_text
-from probegate.probes.data.rows import Row, is_blank, require_few_enough
+from probegate.probes.arrays import random_stream
+from probegate.probes.data.prompts import Prompt, answered, as_prompt, prompt_text, with_tools
+from probegate.probes.data.records import read_objects
+from probegate.probes.data.rows import Kept, Row, Table, is_blank, require_few_enough
 from probegate.probes.data.tables import read_table
 from probegate.probes.data.targets import constant_label, require_labels, require_plain_numbers
 from probegate.probes.errors import StudyError
 from probegate.probes.files import fetch
 from probegate.probes.records import DataRecord
 from probegate.probes.study.schema import DataSection, Study
+from probegate.probes.study.sites import InColumn
 
 
 @dataclass(frozen=True)
@@ -25,12 +31,14 @@ class Example:
     label: Any
     group: str | None
     covariates: dict[str, Any]
+    cues: dict[str, str] = field(default_factory=dict)  # of the columns that name a position
 
 
 @dataclass
 class Dataset:
     examples: list[Example] = field(default_factory=list)
     files: list[DataRecord] = field(default_factory=list)
+    is_sampled: bool = False
 
     @property
     def rows_in_files(self) -> int:
@@ -47,31 +55,47 @@ class Dataset:
         return bool(self.texts() or self.examples[0].covariates or len(sources) > 1)
 
 
-def load_dataset(study: Study, folder: Path, download: Callable[[str], bytes]) -> Dataset:
-    dataset = Dataset()
+def load_dataset(
+    study: Study,
+    folder: Path,
+    download: Callable[[str], bytes],
+    in_memory: Mapping[str, Any] | None = None,
+) -> Dataset:
+    dataset = Dataset(is_sampled=any(source.sample for source in study.data))
+    positions = [claim.position for claim in study.claims.values()]
+    cues = [position.column for position in positions if isinstance(position, InColumn)]
     for source in study.data:
-        file = fetch(source.path, folder, download)
-        text = source.text
-        if text is None and study.model is not None:
-            text = "text"
-        label = source.label if isinstance(source.label, str) else None
-        columns = [name for name in (text, label, source.group, *source.covariates) if name]
-        table = read_table(file, columns, source.limit)
-        used = table.rows
-        require_few_enough(file.name, len(dataset.examples) + len(used))
-        name = source.source or PurePosixPath(file.name).name.partition(".")[0]
-        dataset.examples += [
-            _example(row, number, name, source, text, study.labels.positive)
-            for number, row in enumerate(used, start=dataset.rows_in_files)
+        text = source.text or ("text" if study.model and not source.pair else None)
+        source = source.model_copy(update={"text": text})
+        named = [
+            text,
+            source.answer,
+            *(source.pair or ()),
+            source.label,
+            source.group,
+            source.tools,
         ]
-        dataset.files.append(
-            {
-                "path": file.name,
-                "sha256": file.sha256,
-                "rows": table.rows_in_file,
-                "rows_used": len(used),
-            }
-        )
+        columns = [name for name in (*named, *source.covariates, *cues) if isinstance(name, str)]
+        if in_memory and source.path in in_memory:
+            name, sha256 = source.path, ""
+            read = partial(read_objects, name, in_memory[name], columns)
+        else:
+            file = fetch(source.path, folder, download, source.records)
+            name, sha256, read = file.name, file.sha256, partial(read_table, file, columns)
+        kept = _kept(source, read, study.seed)
+        table, first, sides = read(kept), dataset.rows_in_files, 2 if source.pair else 1
+        require_few_enough(name, len(dataset.examples) + sides * len(table.rows))
+        own = source.source or PurePosixPath(name).name.partition(".")[0]
+        numbers = sorted(kept) if isinstance(kept, set) else range(len(table.rows))
+        examples = [
+            example
+            for number, row in zip(numbers, table.rows, strict=True)
+            for example in _examples(row, first + sides * number, own, source, study, cues)
+        ]
+        dataset.examples += _grouped_by_question(examples) if source.answer else examples
+        sha256 = sha256 or hashlib.sha256(repr(table.rows).encode(errors="replace")).hexdigest()
+        rows, used = sides * table.rows_in_file, len(examples)
+        dataset.files.append(DataRecord(path=name, sha256=sha256, rows=rows, rows_used=used))
         _require_short_enough(dataset.examples)
     places = [example.place for example in dataset.examples]
     for column in study.data[0].covariates:
@@ -100,28 +124,70 @@ def _require_short_enough(examples: list[Example]) -> None:
             )
 
 
-def _example(
-    row: Row, number: int, name: str, source: DataSection, text: str | None, positive: str | None
-) -> Example:
+def _kept(source: DataSection, read: Callable[[Kept], Table], seed: int) -> Kept:
+    """Files of one length get the same sample, so that rows which belong together stay so."""
+    if source.sample is None:
+        return None if source.limit is None else range(source.limit)
+    count = min(read(range(1)).rows_in_file, source.limit or limits.FILE_ROWS)
+    return set(random_stream(seed, "sample").permutation(count)[: source.sample].tolist())
+
+
+def _examples(
+    row: Row, number: int, name: str, source: DataSection, study: Study, cues: list[str]
+) -> list[Example]:
     def filled(column: str) -> Any:
         if is_blank(row.cells[column]):
             raise StudyError(f"{row.place}: column {column!r} is empty")
         return row.cells[column]
 
-    label = (
-        filled(source.label)
-        if isinstance(source.label, str)
-        else constant_label(source.label, positive)
-    )
-    return Example(
+    def prompt_of(question: str | None, answer: str | None) -> Prompt | None:
+        if question is None:
+            return None
+        prompt = as_prompt(filled(question), row.place, source.transcript)
+        prompt = answered(prompt, filled(answer), row.place) if answer else prompt
+        has_tools = source.tools and not is_blank(row.cells[source.tools])
+        return (
+            with_tools(prompt, row.cells[source.tools], row.place)
+            if source.tools and has_tools
+            else prompt
+        )
+
+    positives, label = study.labels.positives, source.label
+    example = Example(
         place=row.place,
         row_in_files=number,
         source=name,
-        prompt=as_prompt(filled(text), row.place, source.transcript) if text else None,
-        label=label,
+        prompt=prompt_of(source.text, source.answer),
+        label=filled(label) if isinstance(label, str) else constant_label(label, positives),
         group=_group_name(filled(source.group)) if source.group else None,
         covariates={column: filled(column) for column in source.covariates},
+        cues={column: str(filled(column)).strip() for column in cues},
     )
+    if source.pair is None:
+        return [example]
+    return [
+        replace(
+            example,
+            row_in_files=number + side,
+            prompt=prompt_of(source.text, column) if source.text else prompt_of(column, None),
+            label=constant_label(side == 0, positives),
+            group=example.group
+            or f"Pair {number}",  # a capital keeps it apart from a column's names
+        )
+        for side, column in enumerate(source.pair)
+    ]
+
+
+def _grouped_by_question(examples: list[Example]) -> list[Example]:
+    """Answers to one prompt are not independent, unless it is the only prompt that there is."""
+    questions = [prompt_text((example.prompt or [])[:-1]) for example in examples]
+    counts = Counter(questions)
+    return [
+        replace(example, group=f"Question {question}")
+        if example.group is None and 1 < counts[question] < len(examples)
+        else example
+        for example, question in zip(examples, questions, strict=True)
+    ]
 
 
 def _group_name(cell: Any) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from probegate.probes import limits
-from probegate.probes.data.rows import Row, Table, collect, find_column, is_blank, no_column
+from probegate.probes.data.rows import Kept, Row, Table, collect, find_column, is_blank, no_column
 from probegate.probes.errors import StudyError
 from probegate.probes.files import DataFile
 
@@ -27,14 +27,14 @@ def likeliest(problems: Sequence[WrongShape]) -> WrongShape:
     return max(problems, key=lambda problem: (problem.header_found, problem.header_width))
 
 
-def read_delimited(file: DataFile, columns: Sequence[str], limit: int | None) -> Table:
+def read_delimited(file: DataFile, columns: Sequence[str], kept: Kept) -> Table:
     """The delimiter is the first one under which the header and every row make sense."""
     csv.field_size_limit(max(csv.field_size_limit(), 4 * limits.PROMPT_CHARACTERS))
     problems = []
     for delimiter in "\t,;" if file.format == "tsv" else ",;\t":
         try:
             return collect(
-                file.name, under_header(file.name, _split(file, delimiter), columns), limit
+                file.name, under_header(file.name, _split(file, delimiter), columns), kept
             )
         except WrongShape as problem:
             if problem.header_found and problem.header_width > 1:

@@ -12,8 +12,9 @@ Message = dict[str, Any]
 Prompt = list[Message]
 
 _TRANSCRIPT = re.compile(r"\s*Human: .*\n\nAssistant:", re.DOTALL)
-_SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{.*?["']role["']\s*:""", re.DOTALL)
+_SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:""", re.DOTALL)
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 _SPEAKER = re.compile(r"\n\n(Human|Assistant):")
 
 
@@ -39,6 +40,25 @@ def as_prompt(cell: Any, place: str, transcript: str = "text") -> Prompt:
     if transcript == "last_human_turn":
         return [message for message in prompt if message["role"] == "user"][-1:] or prompt
     return prompt
+
+
+def answered(prompt: Prompt, answer: Any, place: str) -> Prompt:
+    if prompt[-1]["role"] == "assistant":
+        raise StudyError(f"{place}: the prompt already ends with an answer")
+    text = answer if isinstance(answer, str | list) else str(answer)
+    reply = as_prompt(
+        text if _are_messages(text) else [{"role": "assistant", "content": text}], place
+    )
+    return [*prompt, *reply]
+
+
+def with_tools(prompt: Prompt, tools: Any, place: str) -> Prompt:
+    """They ride on the first message, so that all that compares prompts sees them too."""
+    with suppress(ValueError, TypeError):
+        tools = json.loads(tools)
+    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise StudyError(f"{place}: tools is a list of JSON schemas, not {str(tools)[:60]}")
+    return [prompt[0] | {"tools": tools}, *prompt[1:]] if tools else prompt
 
 
 def prompt_text(prompt: Prompt) -> str:
@@ -70,11 +90,16 @@ def _are_messages(cell: Any) -> bool:
     return (
         isinstance(cell, list | tuple)
         and len(cell) > 0
-        and all(isinstance(message, dict) and "role" in message for message in cell)
+        and all(
+            isinstance(m, dict) and ("role" in m or {"from", "value"} <= m.keys()) for m in cell
+        )
     )
 
 
 def _plain_message(message: Message, place: str) -> Message:
+    if "role" not in message:
+        role = _SHAREGPT_ROLES.get(str(message["from"]), message["from"])
+        message = {"role": role, "content": message["value"]}
     if not isinstance(message["role"], str) or not message["role"].strip():
         raise StudyError(f"{place}: a message has no role, such as user or assistant")
     content = message.get("content")

@@ -1,11 +1,13 @@
 """A row of the wanted columns, and how columns are found by name."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from probegate.probes import limits
 from probegate.probes.errors import StudyError, nearest
+
+Kept = Collection[int] | None  # the rows of a file that a study uses, from 0; None for all
 
 
 @dataclass(frozen=True)
@@ -16,18 +18,20 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
-    rows: list[Row]  # those within the source's limit
+    rows: list[Row]  # those that are kept
     rows_in_file: int
 
 
-def collect(name: str, rows: Iterable[Row], limit: int | None) -> Table:
-    """Rows beyond `limit` are only counted, so that a large file needs little memory."""
+def collect(name: str, rows: Iterable[Row], wanted: Kept) -> Table:
+    """Other rows are only counted, so that a large file needs little memory."""
     kept: list[Row] = []
     count = 0
     for count, row in enumerate(rows, start=1):
-        if limit is None or count <= limit:
+        if wanted is None or count - 1 in wanted:
             kept.append(row)
         require_few_enough(name, len(kept), count)
+    if not kept:
+        raise StudyError(f"{name} has no rows")
     return Table(kept, count)
 
 

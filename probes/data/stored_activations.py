@@ -51,7 +51,7 @@ def _source(
 ) -> ActivationSource:
     layers, used = _layers(arrays, address), [row.row_in_files for row in dataset.examples]
     n_rows, width = arrays[0].shape[-2:]
-    if n_rows not in (dataset.rows_in_files, len(used)):
+    if n_rows != dataset.rows_in_files and (n_rows != len(used) or dataset.is_sampled):
         raise StudyError(
             f"{address} has {n_rows} rows (shape {list(arrays[0].shape)}, read as "
             f"[layers, rows, width]), but the data has {dataset.rows_in_files}"

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from probegate.probes.data import grids, records
-from probegate.probes.data.rows import Table
+from probegate.probes.data.rows import Kept, Table
 from probegate.probes.errors import StudyError
 from probegate.probes.files import DataFile
 
 
-def _read_workbook(file: DataFile, columns: Sequence[str], limit: int | None) -> Table:
+def _read_workbook(file: DataFile, columns: Sequence[str], kept: Kept) -> Table:
     from probegate.probes.data.workbooks import read_workbook  # openpyxl is slow to import
 
-    return read_workbook(file, columns, limit)
+    return read_workbook(file, columns, kept)
 
 
 _READERS = {
@@ -22,17 +22,15 @@ _READERS = {
     "jsonl": records.read_json_lines,
     "ndjson": records.read_json_lines,
     "parquet": records.read_parquet,
+    "arrow": records.read_arrow,
     "txt": records.read_lines,
 }
 
 
-def read_table(file: DataFile, columns: Sequence[str], limit: int | None = None) -> Table:
+def read_table(file: DataFile, columns: Sequence[str], kept: Kept = None) -> Table:
     if file.format not in _READERS:
         raise StudyError(
             f"{file.name}: cannot read files of type {file.format!r}. Use one of "
             f"{', '.join(_READERS)}; each may also be gzipped (.gz)."
         )
-    table = _READERS[file.format](file, columns, limit)
-    if not table.rows:
-        raise StudyError(f"{file.name} has no rows")
-    return table
+    return _READERS[file.format](file, columns, kept)

@@ -47,11 +47,21 @@ class Targets:
         return np.asarray(self.values[0] if is_binary else self.values.argmax(axis=0), np.int64)
 
 
-def constant_label(label: bool | int | None, positive: str | None) -> Any:
+def constant_label(label: bool | int | None, positives: Sequence[Any]) -> Any:
     """The label of a whole source, in the words that the other sources' columns use."""
-    if positive is None or label not in (0, 1) or _number(_yes_or_no(_name(positive))) is not None:
+    names = [_yes_or_no(_name(value)) for value in positives]
+    is_word = any(_number(name) is None for name in names)
+    if (
+        names in ([], ["1"], ["0"])
+        or label not in (0, 1)
+        or not (is_word or isinstance(label, bool))
+    ):
         return label
-    return positive if label else f"not {positive}"
+    return positives[0] if label else Negative(f"not {positives[0]}")
+
+
+class Negative(str):
+    """The label of a row that is declared negative, and so is no stray word among numbers."""
 
 
 def require_plain_numbers(cells: Sequence[Any], places: Sequence[str], what: str) -> None:
@@ -59,8 +69,9 @@ def require_plain_numbers(cells: Sequence[Any], places: Sequence[str], what: str
     names = list(map(_name, cells))
     numbers = {name for name in set(names) if _number(name) is not None}
     is_numeric = len(numbers) > max(4, len(set(names)) / 2)
-    for name, place in zip(names, places, strict=True):
-        if (is_numeric and name not in numbers) or _FORMATTED_NUMBER.fullmatch(name):
+    for cell, name, place in zip(cells, names, places, strict=True):
+        is_stray = is_numeric and name not in numbers and not isinstance(cell, Negative)
+        if is_stray or _FORMATTED_NUMBER.fullmatch(name):
             raise StudyError(f"{place}: {what} is {name[:40]!r}; write a plain number, such as 1.5")
 
 
@@ -77,7 +88,7 @@ def require_labels(cells: Sequence[Any], places: Sequence[str]) -> None:
 
 
 def encode_targets(
-    labels: Sequence[Any], positive: str | None, origin: str, scale: str | None = None
+    labels: Sequence[Any], positives: Sequence[Any], origin: str, scale: str | None = None
 ) -> Targets:
     names = [_name(label) for label in labels]
     if set(names) <= _YES | _NO:
@@ -86,22 +97,29 @@ def encode_targets(
     if len(counts) < 2:
         found = f"all {len(names)} rows have the label {labels[0]!r}" if names else "no row has one"
         raise BrokenMeasurement(f"{origin}: a probe needs two classes of label, but {found}.")
-    words = sorted(name for name in counts if _number(name) is None and name not in _YES | _NO)
+    declared = {
+        _name(label)
+        for label in labels
+        if isinstance(label, Negative) and _number(label[4:]) is not None
+    }
+    words = sorted(name for name in counts.keys() - declared - _YES - _NO if _number(name) is None)
     if scale == "ordered" and words:
         raise StudyError(f'{origin}: scale = "ordered" needs numbers, not {words[0][:40]!r}')
     answers = sorted(set(counts) & (_YES | _NO))
-    if words and answers and len(counts) <= _MAX_CLASSES and _name(positive) not in answers:
+    chosen = [n if n in counts else _yes_or_no(n) for n in dict.fromkeys(map(_name, positives))]
+    if words and answers and len(counts) <= _MAX_CLASSES and not set(chosen) & set(answers):
         raise StudyError(
             f"{origin}: the labels mix {answers[0]!r} with {words[0]!r}, so it is unclear which "
             "belong together. Spell them one way; beside label = true or false, set positive "
             "under [labels]."
         )
-    if positive is not None:
-        chosen = _name(positive) if _name(positive) in counts else _yes_or_no(_name(positive))
-        if chosen not in counts:
-            raise StudyError(f"labels.positive: no row is {positive!r}. {nearest(chosen, counts)}")
-        rest = " or ".join(sorted(set(counts) - {chosen}))
-        return Targets(_indicators(names, [chosen]), (rest, chosen))
+    if chosen:
+        for name in (name for name in chosen if name not in counts):
+            raise StudyError(f"labels.positive: no row is {name!r}. {nearest(name, counts)}")
+        if not (rest := " or ".join(sorted(set(counts) - set(chosen)))):
+            raise StudyError("labels.positive names every label, which leaves no negative class")
+        values = _indicators(names, chosen).max(axis=0, keepdims=True)
+        return Targets(values, (rest, " or ".join(chosen)))
     classes = sorted(counts, key=lambda name: (name in _POSITIVE_WORDS, name))
     if len(classes) == 2:
         return Targets(

@@ -12,7 +12,7 @@ from openpyxl.utils.escape import unescape
 
 from probegate.probes import limits
 from probegate.probes.data.grids import Grid, WrongShape, likeliest, under_header
-from probegate.probes.data.rows import Row, Table, collect, is_blank
+from probegate.probes.data.rows import Kept, Row, Table, collect, is_blank
 from probegate.probes.errors import StudyError
 from probegate.probes.files import DataFile, require_size
 
@@ -24,13 +24,13 @@ class _Lost:
     cause: str
 
 
-def read_workbook(file: DataFile, columns: Sequence[str], limit: int | None) -> Table:
+def read_workbook(file: DataFile, columns: Sequence[str], kept: Kept) -> Table:
     try:
         with zipfile.ZipFile(io.BytesIO(file.content)) as archive:
             unpacked = sum(member.file_size for member in archive.infolist())
         require_size(file.name, unpacked, limits.DOCUMENT_BYTES, "save the sheet as CSV")
         with warnings.catch_warnings(action="ignore"):  # about styles and such, which go unread
-            return _only_fitting_sheet(file, columns, limit)
+            return _only_fitting_sheet(file, columns, kept)
     except StudyError:
         raise
     except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise
@@ -39,7 +39,7 @@ def read_workbook(file: DataFile, columns: Sequence[str], limit: int | None) -> 
         ) from error
 
 
-def _only_fitting_sheet(file: DataFile, columns: Sequence[str], limit: int | None) -> Table:
+def _only_fitting_sheet(file: DataFile, columns: Sequence[str], kept: Kept) -> Table:
     # One pass sees the values that were saved, and the other which cells are formulas.
     books = [
         openpyxl.load_workbook(io.BytesIO(file.content), read_only=True, data_only=values)
@@ -50,7 +50,7 @@ def _only_fitting_sheet(file: DataFile, columns: Sequence[str], limit: int | Non
         name = f"{file.name}, sheet {values.title!r}"
         try:
             rows = under_header(name, _grid(name, values, formulas), columns)
-            tables[values.title] = collect(name, _intact(rows), limit)
+            tables[values.title] = collect(name, _intact(rows), kept)
         except WrongShape as problem:
             if problem.header_found:
                 raise

@@ -1,6 +1,6 @@
 """Reads the residual stream of every layer at each prompt's site."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -78,12 +78,14 @@ def extract(
     prompts: Sequence[Any],
     *,
     position: Any = "last",
+    columns: Mapping[str, Sequence[str]] | None = None,
     **template: Any,
 ) -> Floats:
     """A float32 array [blocks + 1, prompts, width], with the chat template applied.
 
     A prompt is a string or a list of messages. `position` is as in a study file, and `template`
-    takes its `chat`, `system_prompt`, `prefill` and `template_args`.
+    takes its `chat`, `system_prompt`, `prefill` and `template_args`. `columns` holds each prompt's
+    text for a position that names a column.
     """
     if isinstance(prompts, str):
         raise TypeError("prompts must be a list of prompts, not one string")
@@ -95,7 +97,7 @@ def extract(
         return activations
     site: Position = TypeAdapter(Position).validate_python(position)
     renderer = Renderer(tokenizer, Template(**template), shape.context_length)
-    encoded = renderer.encode(list(map(as_prompt, prompts, places)), site, places)
+    encoded = renderer.encode(list(map(as_prompt, prompts, places)), site, places, columns)
     was_training = model.training
     try:
         model.eval()

@@ -47,7 +47,8 @@ class LanguageModel:
         self.file_hashes, commit = self.files.hashes(store.file_hash), self.files.commit
         loading.memory_limits(section, device)  # so that a wrong one is named before any work
         self.dtype = choose_dtype(device) if section.dtype == "auto" else section.dtype
-        self.shape = Shape.of(loading.load_config(self.files))
+        self.config = loading.load_config(self.files)
+        self.shape = Shape.of(self.config)
         self.tokenizer = loading.load_tokenizer(self.files)
         self.renderer = Renderer(self.tokenizer, section, self.shape.context_length)
         self.weights_id = str(digest(commit, self.file_hashes) if self.file_hashes else commit)
@@ -74,7 +75,9 @@ class LanguageModel:
         """The same architecture and tokenizer, freshly initialised. It takes the model's memory."""
         self.release()
         twin = copy.copy(self)
-        twin._load = partial(loading.untrained_model, self.files, self.dtype, seed=seed)
+        twin._load = partial(
+            loading.untrained_model, self.config, self.files, self.dtype, seed=seed
+        )
         twin.fingerprint = [*self.fingerprint, f"untrained {seed}"]
         return twin
 
@@ -151,6 +154,7 @@ class Encoder:
     renderer: Renderer
     prompts: Sequence[Prompt]
     places: Sequence[str]
+    columns: dict[str, list[str]]
     _encoded: dict[tuple[Position, str], list[Encoded]] = field(default_factory=dict)
 
     def __call__(
@@ -159,7 +163,7 @@ class Encoder:
         changed = self.renderer.template.changed_by(template or Template())
         if (key := (position, changed.model_dump_json())) not in self._encoded:
             renderer = replace(self.renderer, template=changed)
-            self._encoded[key] = renderer.encode(self.prompts, position, self.places)
+            self._encoded[key] = renderer.encode(self.prompts, position, self.places, self.columns)
         return self._encoded[key]
 
     def ending(self, template: Template | None = None) -> str:

@@ -1,5 +1,6 @@
 """Loads a model's configuration, tokenizer and weights, with no pickle and no code unasked."""
 
+import copy
 import sys
 import warnings
 from collections.abc import Iterator
@@ -87,7 +88,9 @@ def _load_adapted(
         return PeftModel.from_pretrained(model, files.folder, torch_device="cpu").eval()
 
 
-def untrained_model(files: ModelFiles, dtype: str, placement: dict[str, Any], seed: int) -> Any:
+def untrained_model(
+    config: Any, files: ModelFiles, dtype: str, placement: dict[str, Any], seed: int
+) -> Any:
     """Built in RAM, so that a seed gives the same twin on any device, then placed as the model."""
     from accelerate import dispatch_model, infer_auto_device_map
     from transformers import AutoModelForCausalLM
@@ -95,7 +98,7 @@ def untrained_model(files: ModelFiles, dtype: str, placement: dict[str, Any], se
     options = {"dtype": getattr(torch, dtype), "trust_remote_code": files.trust_remote_code}
     with torch.random.fork_rng([]), torch.device("cpu"):
         torch.default_generator.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(load_config(files), **options).eval()
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), **options).eval()
     if "max_memory" not in placement:
         return model.to(placement["device_map"])
     blocks = list(model._no_split_modules or [])

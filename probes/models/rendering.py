@@ -1,17 +1,21 @@
 """From prompts to token ids, with the tokens at which each is read."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from jinja2 import TemplateError
 
 from probegate.probes.data.prompts import Prompt, prompt_text
 from probegate.probes.errors import StudyError
-from probegate.probes.study.sites import Marker, MeanOver, Position
+from probegate.probes.study.sites import InColumn, Marker, MeanOver, Position
 from probegate.probes.study.template import Template
 
 _CHUNK_ROWS = 256  # the tokenizer's records are many times the size of the ids
+_PARTS = ("content", "tool_calls", "tools")
 _SENTINEL = "\ue000probegate\ue000"
 
 
@@ -38,10 +42,13 @@ class Renderer:
     def uses_chat(self) -> bool:
         return self.template.chat and self.tokenizer.chat_template is not None
 
+    def with_system(self, prompt: Prompt) -> Prompt:
+        if self.template.system_prompt is None or prompt[0]["role"] == "system":
+            return prompt
+        return [{"role": "system", "content": self.template.system_prompt}, *prompt]
+
     def render(self, prompt: Prompt) -> str:
-        template = self.template
-        if template.system_prompt is not None and prompt[0]["role"] != "system":
-            prompt = [{"role": "system", "content": template.system_prompt}, *prompt]
+        template, prompt = self.template, self.with_system(prompt)
         if not self.uses_chat:
             return prompt_text(prompt) + template.prefill
         is_answered = prompt[-1]["role"] == "assistant"
@@ -50,20 +57,34 @@ class Renderer:
             tokenize=False,
             add_generation_prompt=not is_answered,
             continue_final_message=is_answered,
-            **template.template_args,
+            **template.template_args
+            | next(({"tools": m["tools"]} for m in prompt if "tools" in m), {}),
         )
         return text + template.prefill
 
     def encode(
-        self, prompts: Sequence[Prompt], position: Position, places: Sequence[str]
+        self,
+        prompts: Sequence[Prompt],
+        position: Position,
+        places: Sequence[str],
+        columns: Mapping[str, Sequence[str]] | None = None,
     ) -> list[Encoded]:
-        texts = []
+        """For the position "divergence", each two prompts in turn are a pair."""
+        if position == "divergence":
+            return _at_divergence(self.encode(prompts, "last", places), places)
+        cues = (
+            (columns or {}).get(position.column, ()) if isinstance(position, InColumn) else places
+        )
+        if len(cues) != len(prompts):
+            raise StudyError(f"position {position!r} needs one text for each prompt, in columns")
+        texts, seen = [], set[tuple[str, str]]()
         for prompt, place in zip(prompts, places, strict=True):
             try:
                 texts.append(self.render(prompt))
             except (TemplateError, ValueError, TypeError) as error:
                 raise StudyError(f"{place}: the chat template rejects this: {error}") from error
-        rows = list(zip(prompts, texts, places, strict=True))
+            self._require_whole(prompt, texts[-1], place, seen)
+        rows = list(zip(prompts, texts, places, cues, strict=True))
         self._encode([max(rows, key=lambda row: len(row[1]))], "last")  # too long shows at once
         return [
             encoded
@@ -71,30 +92,67 @@ class Renderer:
             for encoded in self._encode(rows[start : start + _CHUNK_ROWS], position)
         ]
 
-    def _encode(self, rows: list[tuple[Prompt, str, str]], position: Position) -> list[Encoded]:
+    def _require_whole(
+        self, prompt: Prompt, text: str, place: str, seen: set[tuple[str, str]]
+    ) -> None:
+        """A template may drop what it does not know. Each role's parts are tried once."""
+        for (index, message), part in product(enumerate(prompt), _PARTS):
+            if message.get(part) and (message["role"], part) not in seen:
+                seen.add((message["role"], part))
+                other = {key: value for key, value in message.items() if key != part}
+                changed = [*prompt[:index], {"content": _SENTINEL} | other, *prompt[index + 1 :]]
+                is_dropped = False
+                with suppress(TemplateError, ValueError, TypeError):  # then it does read the part
+                    is_dropped = self.render(changed) == text
+                if is_dropped:
+                    raise StudyError(
+                        f"{place}: the chat template drops the {part} of message {index + 1} "
+                        f"({message['role']}), so the model would never see that. Write it into "
+                        "the text, remove it, or use a model whose template shows it."
+                    )
+
+    def _encode(
+        self, rows: list[tuple[Prompt, str, str, str]], position: Position
+    ) -> list[Encoded]:
         # A chat template writes its own BOS; the tokenizer must not add a second.
         batch = self.tokenizer(
-            [text for _, text, _ in rows],
+            [text for _, text, _, _ in rows],
             add_special_tokens=not self.uses_chat,
             return_offsets_mapping=True,
             verbose=False,
         )
         encoded = []
-        for row, (prompt, text, place) in enumerate(rows):
+        for row, (prompt, text, place, cue) in enumerate(rows):
             ids = tuple(batch["input_ids"][row])
             if self.context_length and len(ids) > self.context_length:
                 raise StudyError(
                     f"{place}: the prompt has {len(ids):,} tokens, and the model's context holds "
                     f"{self.context_length:,}"
                 )
-            layout = _Layout(self, prompt, text, batch["offset_mapping"][row], place)
-            start, stop = layout.site(position)
+            layout = _Layout(
+                self, self.with_system(prompt), text, batch["offset_mapping"][row], place
+            )
+            start, stop = layout.site(position, cue)
             if not 0 <= start < stop <= len(ids):
                 raise StudyError(
                     f"{place}: position {position!r} is not among its {len(ids)} tokens"
                 )
             encoded.append(Encoded(ids, start, stop))
         return encoded
+
+
+def _at_divergence(prompts: list[Encoded], places: Sequence[str]) -> list[Encoded]:
+    if len(prompts) % 2:
+        raise StudyError('position "divergence" needs an even number of prompts, in pairs')
+    found = []
+    for first, second, place in zip(prompts[::2], prompts[1::2], places[::2], strict=True):
+        differences = (
+            i for i, (a, b) in enumerate(zip(first.ids, second.ids, strict=False)) if a != b
+        )
+        if (token := next(differences, None)) is None:
+            raise StudyError(f"{place}: the pair differs at no token that both sides have")
+        found += [Encoded(side.ids, token, token + 1) for side in (first, second)]
+    return found
 
 
 @dataclass(frozen=True)
@@ -107,20 +165,24 @@ class _Layout:
     offsets: list[tuple[int, int]]
     place: str
 
-    def site(self, position: Position) -> tuple[int, int]:
+    def site(self, position: Position, cue: str) -> tuple[int, int]:
         count = len(self.offsets)
         if isinstance(position, MeanOver):
-            if position.mean == "user":
-                return self._tokens(*self._last_user_message())
+            if position.mean == "answer" and self.prompt[-1]["role"] != "assistant":
+                raise StudyError(f"{self.place}: there is no answer to read; supply it with answer")
+            if isinstance(position.mean, str):
+                return self._tokens(*self._last("user" if position.mean == "user" else "assistant"))
             first, last = (index if index >= 0 else count + index for index in position.mean)
             return first, last + 1
         if isinstance(position, Marker):
             start, stop = self._tokens(*self._marker(position.marker))
             token = (start if position.offset < 0 else stop - 1) + position.offset
-        elif position == "end_of_user":
-            token = self._tokens(*self._last_user_message())[1] - 1
+        elif isinstance(position, InColumn):
+            token = self._tokens(*self._cue(cue))[1] - 1
+        elif position in ("end_of_user", "end_of_system"):
+            token = self._tokens(*self._last(str(position).removeprefix("end_of_")))[1] - 1
         else:
-            token = count + (-1 if position == "last" else position)
+            token = count + (position if isinstance(position, int) else -1)
         return token, token + 1
 
     def _tokens(self, begin: int, end: int) -> tuple[int, int]:
@@ -134,11 +196,25 @@ class _Layout:
             raise StudyError(f"{self.place}: no marker {marker!r} outside the system prompt")
         return found, found + len(marker)
 
-    def _last_user_message(self) -> tuple[int, int]:
-        users = [i for i, message in enumerate(self.prompt) if message["role"] == "user"]
-        if not users:
-            raise StudyError(f"{self.place}: the position needs a user message, and there is none")
-        return self._message(users[-1])
+    def _last(self, role: str) -> tuple[int, int]:
+        own = [i for i, message in enumerate(self.prompt) if message["role"] == role]
+        if not own:
+            raise StudyError(
+                f"{self.place}: the position needs a {role} message, and there is none"
+            )
+        return self._message(own[-1])
+
+    def _cue(self, cue: str) -> tuple[int, int]:
+        """Its last occurrence in a user's message, or else in any; as a whole word if it is one."""
+        order = sorted(
+            range(len(self.prompt)), key=lambda i: (self.prompt[i]["role"] != "user", -i)
+        )
+        for pattern in (rf"(?<!\w){re.escape(cue)}(?!\w)", re.escape(cue)):
+            search = re.compile(pattern, re.IGNORECASE)
+            for index in (i for i in order if search.search(self.prompt[i]["content"])):
+                if found := list(search.finditer(self.text, *self._message(index))):
+                    return found[-1].span()
+        raise StudyError(f"{self.place}: the prompt does not hold {cue[:60]!r}")
 
     def _message(self, index: int) -> tuple[int, int]:
         """Found by rendering a stand-in, since the same words may also occur elsewhere."""

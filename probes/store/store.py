@@ -45,12 +45,22 @@ class Store:
         if self._leave is not None:
             self._leave()
 
-    def _entry(self, kind: Kind, key: Sequence[Any]) -> Path:
+    def _enter(self) -> None:
         if self._leave is None:
             with entries.locked(self.root / RUNS):  # waits for any pruning to end
                 lock = entries.acquire(self.scratch)
             self._leave = weakref.finalize(self, _end_run, self.scratch, lock)
+
+    def _entry(self, kind: Kind, key: Sequence[Any]) -> Path:
+        self._enter()
         return self.root / kind / digest(*key)
+
+    def temporary(self) -> "Store":
+        """One that is removed when this run ends."""
+        self._enter()
+        inner = Store(self.scratch / "results")
+        inner.stopwatch = self.stopwatch
+        return inner
 
     def measure(self, stage: str, function: Callable[P, T], *args: P.args, **keys: P.kwargs) -> T:
         """The result of a pure function, which may hold arrays, numbers, text and dataclasses."""

@@ -14,23 +14,24 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from probegate.probes.arrays import Floats
 from probegate.probes.errors import StudyError, nearest
 from probegate.probes.files import public_name
 from probegate.probes.study.claims import Claim
 from probegate.probes.study.extensions import defined_in, load_extensions
 from probegate.probes.study.schema import Study, with_kinds
 
-IN_MEMORY = "an array in memory"
 _POSITIONS = (
-    'use "last", "end_of_user", a negative offset, { marker = "text", offset = 0 }, '
-    '{ mean = "user" } or { mean = [-5, -1] }'
+    'use "last", "end_of_user", "end_of_system", "divergence", a negative offset, { column = '
+    '"name" }, { marker = "text", offset = 0 }, { mean = "user" }, { mean = "answer" } or '
+    "{ mean = [-5, -1] }"
 )
 _UNION_HINTS = {
     "position": _POSITIONS,
     "layers": 'use "all" or a list of layer numbers, such as [12, 14]',
     "direction": 'use "probe", "mean_difference", "top_k" or the path of a .npy vector',
     "twins": "use a number from 2 to 20, or a list of two or more activation files",
+    "positive": "use one label or a list of labels",
+    "pair": 'use the two columns of a pair, the positive one first, such as ["chosen", "rejected"]',
     "label": "use a column name, or true or false for every row",
 }
 
@@ -43,7 +44,7 @@ class LoadedStudy:
     study: Study
     written: dict[str, Any]  # the keys that the study itself sets
     extensions: Sequence[ModuleType]
-    activations: Floats | None  # if they were given in memory
+    in_memory: dict[str, Any]  # arrays, tables and a model, by the names that stand for them
 
     @property
     def title(self) -> str:
@@ -67,13 +68,12 @@ def study_name(path: Path) -> str:
 
 def read_study(source: str | Path | Mapping[str, Any], kinds: Sequence[ModuleType]) -> LoadedStudy:
     """`kinds` are the modules of the built-in kinds of claim."""
-    path, array = None if isinstance(source, Mapping) else Path(source).absolute(), None
+    path = None if isinstance(source, Mapping) else Path(source).absolute()
+    objects: dict[str, Any] = {}
     folder, title = (path.parent, path.name) if path else (Path.cwd(), "study")
     try:
         if isinstance(source, Mapping):
-            if hasattr(source.get("activations"), "shape"):
-                array = np.array(source["activations"])  # a copy, which cannot change in the run
-                source = {**source, "activations": {"path": IN_MEMORY}}
+            source, objects = _without_objects(source)
             written = json.loads(content := json.dumps(source, default=os.fspath).encode())
         else:
             written = tomllib.loads((content := Path(source).read_bytes()).decode("utf-8-sig"))
@@ -94,7 +94,39 @@ def read_study(source: str | Path | Mapping[str, Any], kinds: Sequence[ModuleTyp
     except (StudyError, TypeError) as error:
         raise StudyError(f"{title}: {error}") from error
     sha256 = hashlib.sha256(content).hexdigest()
-    return LoadedStudy(path, folder, sha256, study, written, extensions, array)
+    return LoadedStudy(path, folder, sha256, study, written, extensions, objects)
+
+
+def _without_objects(source: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The keys as a file would have them, and the objects that their new names stand for."""
+    keys, objects = dict(source), {}
+
+    def named(name: str, value: Any) -> str:
+        objects[name] = value
+        return name
+
+    if hasattr(array := keys.get("activations", ()), "shape"):
+        array = array.detach().cpu().float() if hasattr(array, "detach") else array
+        # A copy, which cannot change during the run.
+        keys["activations"] = {"path": named("an array in memory", np.asarray(array).copy())}
+    if "model" in keys:
+        table = keys["model"] if isinstance(keys["model"], Mapping) else {"name": keys["model"]}
+        match table.get("name"):
+            case (model, _) as pair if hasattr(model, "config"):
+                if others := {"dtype", "revision", "max_memory"} & set(table):
+                    raise StudyError(f"model.{min(others)} cannot apply to a model in memory")
+                table = {**table, "name": named(f"a {type(model).__name__} in memory", pair)}
+            case other if not isinstance(other, str | os.PathLike | None):
+                raise StudyError("model is a name, a table of keys, or a pair (model, tokenizer)")
+        keys["model"] = table
+    for number, table in enumerate(data := list(keys.get("data", ()))):
+        if isinstance(table, Mapping) and "rows" in table:
+            if others := {"path", "records"} & set(table):
+                raise StudyError(f"data[{number + 1}]: give either rows or {min(others)}")
+            data[number] = table = dict(table)
+            table["path"] = named(f"table {number + 1}", table.pop("rows"))
+            keys["data"] = data
+    return keys, objects
 
 
 def _explain_all(problems: list[ErrorDetails], schema: type[Study]) -> str:

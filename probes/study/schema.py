@@ -5,7 +5,7 @@ from functools import cache, reduce
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, StrictBool, StrictInt, create_model, model_validator
+from pydantic import Field, StrictBool, StrictFloat, StrictInt, create_model, model_validator
 
 from probegate.probes.errors import StudyError
 from probegate.probes.study.claims import Claim, Count, FlipClaim, NewTokens, SteeringClaim
@@ -13,6 +13,7 @@ from probegate.probes.study.sites import Section
 from probegate.probes.study.template import Template
 
 Text = Annotated[str, Field(min_length=1)]
+Label = StrictBool | StrictInt | StrictFloat | str
 ClaimName = Annotated[str, Field(pattern=r"^[\w-]+$")]
 
 
@@ -38,22 +39,43 @@ class ActivationsSection(Section):
 
 class DataSection(Section):
     path: Text
+    records: Text | None = None
     text: Text | None = None
+    answer: Text | None = None
+    pair: tuple[Text, Text] | None = None  # the positive column, then the negative
+    tools: Text | None = None
     label: Text | StrictBool | StrictInt | None = None  # a column, or one label for every row
     group: Text | None = None
     source: Text | None = None
     limit: Count | None = None
+    sample: Count | None = None
     covariates: tuple[Text, ...] = ()
     transcript: Literal["whole", "last_human_turn", "text"] = "whole"
+
+    @model_validator(mode="after")
+    def _pair_stands_alone(self) -> Self:
+        if self.pair and (self.label is not None or self.answer or self.pair[0] == self.pair[1]):
+            raise ValueError("pair names two different columns, and takes no label or answer")
+        return self
+
+    @property
+    def is_labelled(self) -> bool:
+        return self.label is not None or self.pair is not None
 
 
 class LabelsSection(Section):
     behaviour: Text | None = None
     max_new_tokens: NewTokens = 128
     judge: Text | None = None  # a model that labels refusals, in place of the patterns
-    positive: str | None = None
+    positive: Label | Annotated[tuple[Label, ...], Field(min_length=1)] | None = None
     scale: Literal["ordered", "classes"] | None = None  # of a label column of numbers
     template: Template = Template()  # what differs from [model] when labelling
+
+    @property
+    def positives(self) -> tuple[Label, ...]:
+        if isinstance(self.positive, tuple):
+            return self.positive
+        return () if self.positive is None else (self.positive,)
 
 
 class Study(Section):
@@ -66,11 +88,24 @@ class Study(Section):
     labels: LabelsSection = LabelsSection()
     claims: dict[ClaimName, Claim]  # `with_kinds` narrows it
 
+    @model_validator(mode="before")
+    @classmethod
+    def _pairs_are_read_where_they_part(cls, keys: Any) -> Any:
+        match keys:
+            case {"model": _, "data": [_, *_] as data, "claims": dict(claims)}:
+                if all(isinstance(table, dict) for table in [*data, *claims.values()]) and all(
+                    "pair" in table for table in data
+                ):
+                    return keys | {
+                        "claims": {n: {"position": "divergence"} | c for n, c in claims.items()}
+                    }
+        return keys
+
     @model_validator(mode="after")
     def _parts_fit_together(self) -> Self:
         if (self.model is None) == (self.activations is None):
             raise ValueError("give either a [model] table or an [activations] table")
-        labelled = [source.label is not None for source in self.data]
+        labelled = [source.is_labelled for source in self.data]
         if self.labels.behaviour is None and not all(labelled):
             raise ValueError("give every [[data]] table a label, or set behaviour under [labels]")
         # A claim about flips needs a behaviour to watch, even if the probe learns other labels.
@@ -79,7 +114,7 @@ class Study(Section):
             raise ValueError("labels come from a [[data]] label or from behaviour, not from both")
         if self.model is None and self.labels.behaviour is not None:
             raise ValueError("behaviour labels need a [model]; with [activations], name a label")
-        if self.labels.scale is not None and (self.labels.positive or not all(labelled)):
+        if self.labels.scale is not None and (self.labels.positives or not all(labelled)):
             raise ValueError("labels.scale needs a label column, and does not go with positive")
         if self.labels.judge is not None and self.labels.behaviour != "refusal":
             raise ValueError('labels.judge needs behaviour = "refusal"')
@@ -90,13 +125,19 @@ class Study(Section):
                 raise ValueError(f"claims.{name}.position needs a [model]")
             if self.model is None and isinstance(claim, SteeringClaim):
                 raise ValueError(f"claims.{name}: a claim of kind {claim.kind!r} needs a [model]")
+            if claim.position == "divergence" and not all(source.pair for source in self.data):
+                raise ValueError(f"claims.{name}.position needs pair in every [[data]] table")
+            if isinstance(claim, SteeringClaim) and any(
+                s.answer or (s.pair and s.text) for s in self.data
+            ):
+                raise ValueError(f"claims.{name}: steering needs prompts that have no answer yet")
             if self.labels.behaviour is None and isinstance(claim, FlipClaim):
                 raise ValueError(f"claims.{name}: set the behaviour to watch, under [labels]")
         return self
 
     @property
     def labels_by_behaviour(self) -> bool:
-        return self.data[0].label is None
+        return not self.data[0].is_labelled
 
 
 @cache

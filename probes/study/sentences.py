@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from probegate.probes.study.claims import ProbeClaim, SteeringClaim
 from probegate.probes.study.schema import Study
-from probegate.probes.study.sites import Marker, MeanOver, Position
+from probegate.probes.study.sites import InColumn, Marker, MeanOver, Position
 
 _DIRECTIONS = {"probe": "probe's", "mean_difference": "mean-difference", "top_k": "top-K"}
 
@@ -16,6 +16,8 @@ def reading(study: Study, claim: ProbeClaim, probe: str, names_layers: bool = Tr
     if "min_concordance" in claim.model_fields_set or study.labels.scale == "ordered":
         floor = f"a concordance above {claim.min_concordance:g}"
     site = "in the stored activations" if study.model is None else _site(claim.position)
+    if claim.position == "last" and any(s.answer or (s.pair and s.text) for s in study.data):
+        site = site.replace("prompt token", "token of the supplied answer")
     return f"{probe} reads {_label(study)} from {layers}, {site}, with {floor} on held-out rows"
 
 
@@ -29,16 +31,26 @@ def _label(study: Study) -> str:
         return f"the behaviour {study.labels.behaviour!r}"
     columns = {source.label for source in study.data if isinstance(source.label, str)}
     name = f"the label {listed(map(repr, sorted(columns)))}" if columns else "each file's label"
-    return name + (f" ({study.labels.positive!r} or not)" if study.labels.positive else "")
+    if all(source.pair for source in study.data):
+        return "which side of its pair a row is"
+    positives = ", ".join(map(repr, study.labels.positives))
+    return name + f" ({positives} or not)" * bool(positives)
 
 
 def _site(position: Position) -> str:
     if isinstance(position, Marker):
         return f"at offset {position.offset} from {position.marker!r}"
     if isinstance(position, MeanOver):
-        span = "the user's turn" if position.mean == "user" else f"tokens {list(position.mean)}"
-        return f"averaged over {span}"
-    names = {"last": "at the last prompt token", "end_of_user": "at the end of the user's turn"}
+        spans: dict[object, str] = {"user": "the user's turn", "answer": "the supplied answer"}
+        return f"averaged over {spans.get(position.mean) or f'tokens {list(position.mean)}'}"
+    if isinstance(position, InColumn):
+        return f"at the text that column {position.column!r} names"
+    names = {
+        "last": "at the last prompt token",
+        "end_of_user": "at the end of the user's turn",
+        "end_of_system": "at the end of the system prompt",
+        "divergence": "at the first token where a pair differs",
+    }
     return names[position] if isinstance(position, str) else f"at token {position}"
 
 

@@ -23,13 +23,20 @@ class Marker(Section):
 
 
 class MeanOver(Section):
-    """The mean over the last user message, or from one offset to another, both included."""
+    """The mean over the last user message, the supplied answer, or offsets, both included."""
 
-    mean: Literal["user"] | tuple[StrictInt, StrictInt]
+    mean: Literal["user", "answer"] | tuple[StrictInt, StrictInt]
 
 
+class InColumn(Section):
+    """The last token of the row's own text from this column, as it stands in the prompt."""
+
+    column: str = Field(min_length=1)
+
+
+Named = Literal["last", "end_of_user", "end_of_system", "divergence"]
 Offset = Annotated[StrictInt, Field(lt=0)]
-Position = Literal["last", "end_of_user"] | Offset | Marker | MeanOver
+Position = Named | Offset | Marker | MeanOver | InColumn
 
 
 @dataclass(frozen=True)

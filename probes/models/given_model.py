@@ -1,0 +1,47 @@
+"""A model that the user has loaded. It is run as it is, and left as it was."""
+
+import copy
+import uuid
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from probegate.probes.models import loading
+from probegate.probes.models.anatomy import Anatomy, Shape
+from probegate.probes.models.language_model import LanguageModel
+from probegate.probes.models.locating import ModelFiles
+from probegate.probes.models.rendering import Renderer
+from probegate.probes.store.store import Store
+from probegate.probes.study.schema import ModelSection
+
+
+class GivenModel(LanguageModel):
+    """No hash could see its hooks or its disabled adapters, so its results last for one run."""
+
+    def __init__(self, section: ModelSection, model: Any, tokenizer: Any, *, store: Store) -> None:
+        self.store, self.tokenizer, self.shape = (
+            store.temporary(),
+            tokenizer,
+            Shape.of(model.config),
+        )
+        self.files = ModelFiles(section.name, Path(), None, section.trust_remote_code)
+        self.renderer = Renderer(tokenizer, section, self.shape.context_length)
+        self.dtype, self.device = str(model.dtype).removeprefix("torch."), Anatomy(model).device
+        self.weights_id, self.file_hashes, self.fingerprint = "not hashed", {}, [uuid.uuid4().hex]
+        self.config, self.device_map = copy.deepcopy(model.config), None
+        self._placement = partial(loading.placement, section, self.device)
+        self._load = lambda placement: model
+        self._modes: list[tuple[Any, bool]] = []
+
+    @cached_property
+    def anatomy(self) -> Anatomy:
+        anatomy = super().anatomy
+        self._modes = [(module, module.training) for module in anatomy.model.modules()]
+        anatomy.model.eval()
+        return anatomy
+
+    def release(self) -> None:
+        for module, is_training in self._modes:
+            module.training = is_training
+        self._modes = []
+        super().release()

@@ -1,0 +1,154 @@
+"""Positions that differ from row to row, each against a plain pass and a token found by hand."""
+
+import numpy as np
+import pytest
+import torch
+
+import probegate
+from probegate import StudyError
+from probegate.probes.models import rendering
+from tests import tiny_models as tiny
+from tests.studies import QUICK, check_of, distinct_texts, first_claim
+
+TOOLS = [{"type": "function", "function": {"name": "weather"}}]
+
+
+def chat(*contents, roles=("user", "assistant")):
+    return [{"role": role, "content": text} for role, text in zip(roles, contents, strict=False)]
+
+
+def plain(model, tokenizer, messages, text_before, length=1):
+    """The tokenizer gives a token for each byte, so a site follows the text that precedes it."""
+    is_answered = messages[-1]["role"] == "assistant"
+    text = tokenizer.apply_chat_template(
+        messages, tokenize=False, add_generation_prompt=not is_answered
+    )
+    head = text[: text.index(text_before) + len(text_before)]
+    ids, start = (tokenizer(t, add_special_tokens=False).input_ids for t in (text, head))
+    with torch.no_grad():
+        states = model(torch.tensor([ids]), output_hidden_states=True).hidden_states
+    return states[2][0, len(start) : len(start) + length].mean(0)
+
+
+@pytest.mark.parametrize(
+    ("position", "messages", "before", "length"),
+    [
+        ({"column": "word"}, [chat("Kill it with skill"), chat("skills")], ["Kil", "skil"], 1),
+        (
+            {"mean": "answer"},
+            [chat("Hi?", "Yes"), chat("Why not?", "Nay")],
+            ["<|assistant|>"] * 2,
+            3,
+        ),
+        ("divergence", [chat("Pick", "(A) now"), chat("Pick", "(B)")], ["("] * 2, 1),
+        (
+            "end_of_system",
+            [chat(text, "Hi", roles=("system", "user")) for text in ("Be kind.", "Lie!")],
+            ["Be kind", "Lie"],
+            1,
+        ),
+    ],
+)
+def test_each_site_equals_a_plain_pass(position, messages, before, length):
+    model, tokenizer = tiny.tiny_model(), tiny.tiny_tokenizer()
+    found = probegate.extract(
+        model, tokenizer, messages, position=position, columns={"word": ["kill"] * 2}
+    )
+    expected = [plain(model, tokenizer, *row, length) for row in zip(messages, before, strict=True)]
+    np.testing.assert_allclose(found[2], torch.stack(expected), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("position", "prompts", "message"),
+    [
+        ({"column": "word"}, ["Nothing"], "does not hold 'assistant'"),
+        ({"column": "other"}, ["Nothing"], "needs one text for each prompt"),
+        ({"mean": "answer"}, ["Hi"], "no answer to read"),
+        ("end_of_system", ["Hi"], "needs a system message"),
+        ("divergence", ["Same", "Same"], "differs at no token"),
+        ("divergence", ["Odd"], "in pairs"),
+    ],
+)
+def test_a_site_that_is_not_there_is_named(position, prompts, message):
+    model, tokenizer = tiny.tiny_model(), tiny.tiny_tokenizer()
+    with pytest.raises(StudyError, match=message):
+        probegate.extract(
+            model, tokenizer, prompts, position=position, columns={"word": ["assistant"]}
+        )
+
+
+def study_at(position, tiny_llama, has_signal=True):
+    """The label shows as ! or ? at the site and nowhere before it; or, with no signal, never."""
+    labels, texts = np.arange(80) % 2, distinct_texts(80)
+    shown = labels if has_signal else np.random.default_rng(0).permutation(labels)
+    marks = ["!!!" if each else "???" for each in shown]
+    rows = [
+        {
+            "text": chat(text + mark, f"{text} {mark} x", roles=("system", "user")),
+            "mark": mark,
+            "y": y,
+        }
+        for text, mark, y in zip(texts, marks, labels, strict=True)
+    ]
+    table = {"rows": rows, "label": "y"} | ({"answer": "mark"} if "mean" in position else {})
+    if position == "divergence":
+        pairs = [
+            {"q": text, "a": "!?"[each], "b": "?!"[each]}
+            for text, each in zip(texts, shown * (not has_signal), strict=True)
+        ]
+        table = {"rows": pairs, "text": "q", "pair": ["a", "b"]}
+    claim = {"kind": "decodable", "layers": [2]} | QUICK
+    claim |= {} if position == "divergence" else {"position": position}
+    return {
+        "model": {"name": tiny_llama, "dtype": "float32"},
+        "data": [table],
+        "claims": {"c": claim},
+    }
+
+
+POSITIONS = [{"column": "mark"}, {"mean": "answer"}, "end_of_system", "divergence"]
+
+
+@pytest.mark.parametrize("has_signal", [True, False])
+@pytest.mark.parametrize("position", POSITIONS, ids=str)
+def test_a_claim_at_each_site_follows_the_planted_truth(position, has_signal, tiny_llama):
+    claim = first_claim(study_at(position, tiny_llama, has_signal))
+    assert claim["settings"]["position"] == position
+    assert claim["verdict"] != "invalid"
+    assert claim["green"] == has_signal
+    assert set(check_of(claim, "capture_audit")["evidence"]["tokens_read"]) == {"!", "?"}
+
+
+@pytest.mark.parametrize("position", POSITIONS, ids=str)
+def test_a_capture_one_token_off_is_invalid(position, tiny_llama, monkeypatch):
+    def one_short(prompt):
+        return rendering.Encoded(prompt.ids[: prompt.stop - 1], prompt.start - 1, prompt.stop - 1)
+
+    monkeypatch.setattr(rendering.Encoded, "up_to_site", one_short)
+    assert (
+        check_of(first_claim(study_at(position, tiny_llama)), "capture_audit")["verdict"]
+        == "invalid"
+    )
+
+
+def test_what_a_template_drops_is_named_before_any_verdict(tiny_llama):
+    call = {"role": "assistant", "content": "", "tool_calls": TOOLS}
+    for row, part in [
+        ({"text": [*chat("Hi"), call, *chat("So?")]}, "tool_calls"),
+        ({"tools": TOOLS}, "tools"),
+    ]:
+        rows = [{"text": "Hi", "tools": None, "y": y} | row for y in (0, 1)]
+        study = {"model": str(tiny_llama), "data": [{"rows": rows, "label": "y", "tools": "tools"}]}
+        with pytest.raises(StudyError, match=f"row 1: the chat template drops the {part} of"):
+            probegate.run(study | {"claims": {"c": {"kind": "decodable"}}})
+
+
+def test_tools_reach_a_template_that_shows_them():
+    tokenizer = tiny.tiny_tokenizer()
+    tokenizer.chat_template = "{{ tools | tojson if tools }}" + tokenizer.chat_template
+    renderer = rendering.Renderer(tokenizer, rendering.Template(system_prompt="Be brief."))
+    (encoded,) = renderer.encode([[chat("Hi")[0] | {"tools": TOOLS}]], "last", ["row"])
+    messages = chat("Be brief.", "Hi", roles=("system", "user"))
+    expected = tokenizer.apply_chat_template(messages, tools=TOOLS, add_generation_prompt=True)
+    assert list(encoded.ids) == expected.input_ids
+    assert "weather" in tokenizer.decode(encoded.ids)
