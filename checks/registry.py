@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from probegate.checks import kinds, own_checks
-from probegate.checks.own_checks import OwnCheck, own_checks_in
+from probegate.checks.own_checks import own_checks_of
 from probegate.probes.errors import StudyError, nearest
 from probegate.probes.fitting.probes import probe_for
 from probegate.probes.study.claims import Check, Claim
@@ -41,7 +41,7 @@ def rule_of(function: Check) -> str:
 
 def checks_for(file: LoadedStudy, claim: Claim) -> dict[str, Check]:
     checks: dict[str, Check] = {}
-    own = [each.function for each in own_checks_in(file.folder) if claim.kind in each.kinds]
+    own = [each.function for each in own_checks_of(file) if claim.kind in each.kinds]
     for function in claim.checks(file.study) + own:
         name = name_of(function)
         if checks.setdefault(name, function) is not function or name == "refuted":
@@ -63,8 +63,7 @@ def check(*kinds: str) -> Callable[[CheckT], CheckT]:
         raise ValueError(f"unknown kind of claim {kind!r}. {nearest(kind, KINDS)}")
 
     def register(function: CheckT) -> CheckT:
-        own = OwnCheck.of_caller(function, kinds)
-        own_checks.registered[own.files[0], name_of(function), kinds] = own  # a reload replaces it
+        own_checks.register(function, kinds)
         return function
 
     return register

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pytest
 import torch
 from joblib import cpu_count
 from threadpoolctl import threadpool_limits
 
 from probegate.checks.registry import load_study
+from probegate.fixtures.probing import private_copy
 from probegate.fixtures.study import Options
 from probegate.gate import Gate
 from probegate.probes import progress
@@ -21,10 +21,11 @@ from probegate.probes.verdicts import Verdict
 from probegate.reports.terminal import explain_check
 from probegate.runner import StudyRunner
 
-_RUNNERS = pytest.StashKey[dict[Path, StudyRunner]]()
+_RUNNERS = pytest.StashKey[dict[tuple[Path, bool], StudyRunner]]()
 
 
-def _runner_for(config: pytest.Config, path: Path) -> StudyRunner:
+def _runner_for(config: pytest.Config, path: Path, for_tests: bool = False) -> StudyRunner:
+    """Users' own tests get a runner apart, which shares only the cache with the checks'."""
     runners = config.stash.setdefault(_RUNNERS, {})
     worker = getattr(config, "workerinput", None)
     if not runners:
@@ -34,7 +35,7 @@ def _runner_for(config: pytest.Config, path: Path) -> StudyRunner:
             share = max(1, cpu_count() // worker["workercount"])
             torch.set_num_threads(min(torch.get_num_threads(), share))
             threadpool_limits(share, user_api="blas")
-    if path not in runners:
+    if (key := (path, for_tests)) not in runners:
         cache, device = config.getoption("probe_cache"), config.getoption("probe_device")
         file = load_study(path)
         if worker and not (file.study.model and file.study.model.max_memory):
@@ -44,15 +45,15 @@ def _runner_for(config: pytest.Config, path: Path) -> StudyRunner:
             model=config.getoption("probe_model"),
             device=device,
         )
-        runners[path] = StudyRunner(file, options)
-        config.add_cleanup(runners[path].close)
-    return runners[path]
+        runners[key] = StudyRunner(file, options)
+        config.add_cleanup(runners[key].close)
+    return runners[key]
 
 
 @exact_arithmetic()
 def fixture_value(config: pytest.Config, path: Path, claim: str | None, name: str) -> Any:
     try:
-        runner = _runner_for(config, path.absolute())
+        runner = _runner_for(config, path.absolute(), for_tests=True)
         if runner.input_error is not None:
             raise StudyError(f"{path.name}: {runner.input_error}")
         claims = list(runner.scopes)
@@ -62,9 +63,10 @@ def fixture_value(config: pytest.Config, path: Path, claim: str | None, name: st
                 f'name one of the claims {claims} with @pytest.mark.probe_study(claim="…")'
             )
         value = scope[name]
+        runner.release_models()
     except ProbegateError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
-    return value.copy() if isinstance(value, np.ndarray) else value  # a test may change it
+    return private_copy(value)
 
 
 class StudyCollector(pytest.File):

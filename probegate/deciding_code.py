@@ -9,13 +9,15 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from probegate import checks, fixtures, probes
-from probegate.checks.own_checks import own_checks_in
+from probegate.checks.own_checks import own_checks_of
 from probegate.input_files import label_function_file
 from probegate.probes.study.imports import (
+    hashes_of,
     imported_by,
     is_installed,
     pytest_entries,
     registers_checks,
+    source_hash,
 )
 from probegate.probes.study.loading import LoadedStudy
 
@@ -25,20 +27,24 @@ _INSTALLED = "installed module "
 @cache
 def rules_version() -> str:
     roots = [Path(package.__path__[0]) for package in (checks, fixtures, probes)]
-    hashes = [_hash(file) for root in roots for file in root.rglob("*.py")]
+    hashes = [source_hash(file) for root in roots for file in root.rglob("*.py")]
     return hashlib.sha256(str(sorted(hashes)).encode()).hexdigest()[:32]
 
 
-def users_code(file: LoadedStudy) -> dict[str, str]:
-    """Hashes by path from the study's folder, or by name for an installed check."""
-    entries, hashes = [*filter(None, [label_function_file(file)])], {}
+def users_files(file: LoadedStudy) -> dict[Path, str]:
+    """The local ones, with their hashes."""
+    entries = [path for check in own_checks_of(file) for path in check.files]
     entries += [Path(inspect.getfile(module)) for module in file.extensions]
-    for check in own_checks_in(file.folder):
-        entries += check.files
-        if is_installed(check.files[1]):
-            hashes[_INSTALLED + check.function.__module__] = _hash(check.files[1])
-    local = sorted(path for path in imported_by(entries) if not is_installed(path))
-    return hashes | {_name(path, file): _hash(path) for path in local}
+    return hashes_of(sorted(imported_by([*entries, *filter(None, [label_function_file(file)])])))
+
+
+def users_code(file: LoadedStudy, local: dict[Path, str]) -> dict[str, str]:
+    """Hashes by path from the study's folder, or by name for an installed check."""
+    installed = [check for check in own_checks_of(file) if is_installed(check.files[1])]
+    hashes = {
+        _INSTALLED + each.function.__module__: source_hash(each.files[1]) for each in installed
+    }
+    return hashes | {_name(path, file): value for path, value in local.items()}
 
 
 def changes_in_code(recorded: dict[str, str], file: LoadedStudy) -> Iterator[str]:
@@ -46,7 +52,7 @@ def changes_in_code(recorded: dict[str, str], file: LoadedStudy) -> Iterator[str
         path = _path(name, file)
         if path is None or not path.is_file():
             yield f"{name} is gone"
-        elif _hash(path) != old:
+        elif source_hash(path) != old:
             yield f"{name} has changed"
     for path in sorted(imported_by(pytest_entries(file.folder))):
         if _name(path, file) not in recorded and registers_checks(path):
@@ -67,7 +73,3 @@ def _path(name: str, file: LoadedStudy) -> Path | None:
         return Path(spec.origin)
     stem = Path(spec.origin).parent.joinpath(*rest)
     return stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
-
-
-def _hash(file: Path) -> str:
-    return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()

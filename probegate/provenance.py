@@ -26,7 +26,9 @@ _SAMPLES_PER_LABEL = 3
 _PACKAGES = ("pytest-probegate", "torch", "transformers", "scikit-learn", "numpy", "scipy")
 
 
-def describe_start(file: LoadedStudy, lock: Lock, model_option: str | None) -> Provenance:
+def describe_start(
+    file: LoadedStudy, lock: Lock, model_option: str | None, code: dict[Path, str]
+) -> Provenance:
     return Provenance(
         study=file.name,
         study_file=file.path.name if file.path else None,
@@ -41,7 +43,7 @@ def describe_start(file: LoadedStudy, lock: Lock, model_option: str | None) -> P
         versions={"python": platform.python_version()} | {p: version(p) for p in _PACKAGES},
         seconds={},
         rules=rules_version(),
-        code=users_code(file),
+        code=users_code(file, code),
     )
 
 

@@ -15,8 +15,10 @@ import numpy as np
 from probegate.assembly import Assembly
 from probegate.checks import registry
 from probegate.checks.common import AUDITS
+from probegate.deciding_code import users_files
 from probegate.export import export_probe
 from probegate.fixtures import labelling, probing, steering, study
+from probegate.fixtures.probing import private_copy
 from probegate.fixtures.scope import Scope
 from probegate.fixtures.study import Options
 from probegate.input_files import other_file_hashes
@@ -24,6 +26,7 @@ from probegate.probes.errors import ProbegateError, StudyError, TooLittleData
 from probegate.probes.hardware import exact_arithmetic
 from probegate.probes.models.language_model import LanguageModel
 from probegate.probes.study.claims import ProbeClaim
+from probegate.probes.study.imports import require_current
 from probegate.probes.study.loading import LoadedStudy
 from probegate.probes.study.privacy import absolute_paths, usual_folders, without_paths
 from probegate.probes.study.registration import read_lock, registration_of
@@ -51,7 +54,8 @@ class StudyRunner:
         self.store, self._lock = self.scope.get(study.store), read_lock(file)
         self.checks = {name: registry.checks_for(file, claims[name]) for name in claims}
         self.plans = {name: self._plan(name) for name in claims}
-        self._provenance = describe_start(file, self._lock, options.model)
+        self._code = users_files(file)
+        self._provenance = describe_start(file, self._lock, options.model, self._code)
         self._results: dict[tuple[str, str], CheckResult] = {}
         self._charts: dict[tuple[str, str], Any] = {}
 
@@ -80,6 +84,13 @@ class StudyRunner:
         """Meets the problems that can be found without running the model."""
         if self.options.model is not None and self.file.study.model is None:
             raise StudyError("--probe-model cannot apply: this study has [activations], no [model]")
+        require_current(self._code)
+        for name, claim in self.file.study.claims.items():
+            for late in registry.checks_for(self.file, claim).keys() - self.checks[name].keys():
+                raise StudyError(
+                    f"the check {late!r} was registered after this study was collected. Move it "
+                    "from its test file to conftest.py."
+                )
         self.scope.require("device", "dataset")
         self._provenance["files"] = other_file_hashes(self.file, self.store.file_hash)
         self.scope.require(*["behaviour"] * bool(self.file.study.labels.behaviour))
@@ -111,7 +122,8 @@ class StudyRunner:
                 if self.input_error is not None:
                     raise self.input_error
                 with self.store.stopwatch.stage("decision rules"):
-                    finding = self.scopes[claim].call(function)
+                    finding = self.scopes[claim].call(function, private_copy)
+                require_current(self._code)  # meets the modules that a check has just imported
                 self.store.require_unchanged()
                 result = _recorded(check, finding)
                 self._charts[claim, check] = finding.chart and _as_json(asdict(finding.chart))

@@ -36,16 +36,15 @@ def declared() -> dict[str, str | None]:
 
 def _getter(name: str, docstring: str | None) -> Callable[..., Any]:
     def get(request: pytest.FixtureRequest) -> Any:
-        from probegate.collection import fixture_value
-
         folder, mark = request.path.parent, request.node.get_closest_marker("probe_study")
         paths = [folder / each for each in getattr(mark, "args", ())]
         if len(paths := paths or sorted(folder.glob(f"*{STUDY_SUFFIX}"))) != 1:
-            pytest.fail(
+            request.raiseerror(  # as if there were no such fixture
                 f"The fixture {name!r} is probegate's, and {len(paths)} study files lie beside "
-                f'{request.path.name}. Name one with @pytest.mark.probe_study("x{STUDY_SUFFIX}").',
-                pytrace=False,
+                f'{request.path.name}. Name one with @pytest.mark.probe_study("x{STUDY_SUFFIX}").'
             )
+        from probegate.collection import fixture_value
+
         return fixture_value(request.config, paths[0], mark and mark.kwargs.get("claim"), name)
 
     get.__doc__ = docstring

@@ -29,7 +29,7 @@ def private_cache(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def no_checks_of_earlier_tests(monkeypatch):
-    monkeypatch.setattr("probegate.checks.own_checks.registered", {})
+    monkeypatch.setattr("probegate.checks.own_checks.registered", [])
 
 
 @pytest.fixture

@@ -112,12 +112,13 @@ def test_users_tests_get_the_checks_own_fixtures(pytester, run):
 
         @pytest.mark.parametrize("again", [0, 1])
         @pytest.mark.probe_study(claim="b")
-        def test_scores(held_out_scores, probe_sample, sample, claim, again):
+        def test_scores(held_out_scores, probe_sample, sample, reader, claim, again):
             assert roc_auc_score(sample.targets[0], held_out_scores[0]) > 0.9
             assert claim.layers == (1,)
             held_out_scores[:] = 0
-            seen.append(probe_sample)
-            assert seen[0] is sample
+            assert (probe_sample.rows == sample.rows).all()
+            seen.append(reader)
+            assert seen[0] is reader
 
         def test_what_all_claims_share(sample, dataset):
             assert len(sample.rows) == len(dataset.examples) == 120

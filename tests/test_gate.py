@@ -41,7 +41,7 @@ def claims_in(pytester):
 def verify(capsys, monkeypatch):
     def outcome(*options):
         """As a process of its own would, which has registered no check."""
-        monkeypatch.setattr("probegate.checks.own_checks.registered", {})
+        monkeypatch.setattr("probegate.checks.own_checks.registered", [])
         capsys.readouterr()
         return main(["verify", *options]), capsys.readouterr().out
 

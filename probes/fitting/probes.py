@@ -1,10 +1,12 @@
 """The probes that a claim can name. Each is fitted on standardised, class-balanced rows."""
 
+import inspect
 import json
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
 from typing import ClassVar, Protocol
 
@@ -16,6 +18,7 @@ from probegate.probes.fitting.linear import LinearFit
 from probegate.probes.fitting.logistic import solve_logistic
 from probegate.probes.fitting.mlp import HIDDEN_UNITS, fit_mlp
 from probegate.probes.fitting.sparse import solve_sparse_logistic
+from probegate.probes.store.keys import code_version, digest
 from probegate.probes.study.claims import Claim, SteeringClaim
 from probegate.probes.study.extensions import defined_in
 
@@ -59,6 +62,7 @@ class Probe(ABC):
     units: ClassVar[int] = 1  # how many values a fit computes for each row
     C: tuple[float, ...] = (1.0,)
     k: int = 10
+    origin: str = ""  # for the cache: what tells a probe of the user's from any other
 
     @abstractmethod
     def fit(self, training: Training, rough: bool = False) -> Sequence[Fit]:
@@ -142,4 +146,8 @@ def probe_for(claim: Claim, extensions: Sequence[ModuleType]) -> Probe:
         weights = ", or the path of weights in a .npy or .safetensors file" * claim.takes_weights
         raise StudyError(f"use {', '.join(map(json.dumps, known))}{weights}")
     chosen: type[Probe] = known.get(claim.probe, Logistic)
-    return chosen(claim.C if chosen.tunes_C or "C" in claim.model_fields_set else (1.0,), claim.k)
+    costs = claim.C if chosen.tunes_C or "C" in claim.model_fields_set else (1.0,)
+    if chosen in vars(modules[0]).values():
+        return chosen(costs, claim.k)
+    code = [code_version(Path(inspect.getfile(module))) for module in extensions]
+    return chosen(costs, claim.k, digest(chosen.name, code))

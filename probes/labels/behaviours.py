@@ -15,6 +15,7 @@ import regex
 from probegate.probes import limits
 from probegate.probes.errors import StudyError
 from probegate.probes.labels import refusal
+from probegate.probes.study.imports import importing_beside
 
 _THINK = "<think>"
 FUNCTION_REFERENCE = re.compile(r"([A-Za-z_][\w.]*):([A-Za-z_]\w*)")
@@ -103,7 +104,8 @@ def _import(module_name: str, function_name: str, folder: Path) -> Callable[[str
     try:
         # By path, so that two studies may each have a labels.py of their own.
         if file.is_file():
-            function: Callable[[str], Any] = runpy.run_path(str(file))[function_name]
+            with importing_beside(file):
+                function: Callable[[str], Any] = runpy.run_path(str(file))[function_name]
         else:
             function = getattr(importlib.import_module(module_name), function_name)
     except Exception as error:  # the user's module may raise anything

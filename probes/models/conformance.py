@@ -57,13 +57,13 @@ class Comparison:
 
 def compare_with_plain_passes(anatomy: Anatomy, renderer: Renderer) -> Iterator[Comparison]:
     prompts = renderer.encode([as_prompt(text, text) for text in _PROMPTS], "last", _PROMPTS)
-    reference = reference_capture(anatomy, prompts)
-    plain, allowed = reference["plain"], allowed_error(reference["jittered"], reference["plain"])
-    batches = capture(anatomy, prompts)
-    captured = gathered((rows, {"all": values.swapaxes(0, 1)}) for rows, values in batches)["all"]
-    errors = relative_error(captured.swapaxes(0, 1), plain)
-    worst = int((errors / allowed).argmax())
-    yield Comparison("capture", float(errors[worst]), float(allowed[worst]))
+    comparison, plain = _compare_capture("capture", anatomy, prompts)
+    yield comparison
+    # Positions such as a keyword or an answer: a token or a span that ends before its prompt does.
+    inner = [
+        Encoded(p.ids, len(p.ids) // 2, len(p.ids) // 2 + 1 + i % 2) for i, p in enumerate(prompts)
+    ]
+    yield _compare_capture("capture inside the prompt", anatomy, inner)[0]
 
     decoder = Decoder(anatomy, renderer.tokenizer, _NEW_TOKENS)
     found = {
@@ -87,6 +87,18 @@ def compare_with_plain_passes(anatomy: Anatomy, renderer: Renderer) -> Iterator[
         yield steered.greedy(f"steering, {mode}: tokens")
         for path, logits in first_logits(decoder, trials).items():
             yield steered.logits(f"steering, {mode}: {path} logits", list(logits[:, None]))
+
+
+def _compare_capture(
+    name: str, anatomy: Anatomy, prompts: Sequence[Encoded]
+) -> tuple[Comparison, Floats]:
+    reference = reference_capture(anatomy, prompts)
+    plain, allowed = reference["plain"], allowed_error(reference["jittered"], reference["plain"])
+    batches = capture(anatomy, prompts)
+    captured = gathered((rows, {"all": values.swapaxes(0, 1)}) for rows, values in batches)["all"]
+    errors = relative_error(captured.swapaxes(0, 1), plain)
+    worst = int((errors / allowed).argmax())
+    return Comparison(name, float(errors[worst]), float(allowed[worst])), plain
 
 
 def compare_decoding(

@@ -1,6 +1,7 @@
 """The model under study. Its weights are loaded only when the cache cannot answer."""
 
 import copy
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -59,10 +60,13 @@ class LanguageModel:
         )
         self.device_map: dict[str, str] | None = None  # while the cache has answered everything
 
+    def load(self) -> Any:
+        with self.store.stopwatch.stage("load model"):
+            return self._load(self._placement(self.store.scratch / uuid.uuid4().hex))
+
     @cached_property
     def anatomy(self) -> Anatomy:
-        with self.store.stopwatch.stage("load model"):
-            model = self._load(self._placement(self.store.scratch / digest(self.fingerprint)))
+        model = self.load()
         self.device_map = loading.placed_on(model)
         return Anatomy(model)
 

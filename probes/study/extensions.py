@@ -8,18 +8,22 @@ from types import ModuleType
 from typing import Any
 
 from probegate.probes.errors import StudyError
+from probegate.probes.study.imports import importing_beside
+
+EXTENSION_PREFIX = "probegate_extension_"
 
 
 def load_extensions(names: Any, folder: Path) -> list[ModuleType]:
     """Each is run anew, by its path, so that two studies may each have a file of one name."""
     if not isinstance(names, list) or not all(str(name).endswith(".py") for name in names):
         raise StudyError('extensions: use a list of Python files, such as ["mine.py"]')
-    modules = [ModuleType(f"probegate_extension_{uuid.uuid4().hex}") for _ in names]
+    modules = [ModuleType(f"{EXTENSION_PREFIX}{uuid.uuid4().hex}") for _ in names]
     for name, module in zip(names, modules, strict=True):
         path = folder / Path(name).expanduser()
         module.__file__, sys.modules[module.__name__] = str(path), module
         try:
-            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+            with importing_beside(path):
+                exec(compile(path.read_bytes(), path, "exec"), vars(module))
         except Exception as error:  # the user's module may raise anything
             raise StudyError(f"extensions: cannot load {name}: {error!r}") from error
     return modules

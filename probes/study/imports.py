@@ -1,11 +1,16 @@
 """Which of the user's own modules a Python file imports, found without running any of them."""
 
 import ast
+import hashlib
+import os
 import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from probegate.probes.errors import StudyError
 
 _CONFIGS = ("pytest.toml", "pytest.ini", ".pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
 _DOTTED = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*")
@@ -45,6 +50,44 @@ def imported_by(files: Iterable[Path]) -> set[Path]:
 def is_installed(path: Path) -> bool:
     roots = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
     return "site-packages" in path.parts or any(path.is_relative_to(root) for root in roots)
+
+
+def source_hash(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+
+
+def hashes_of(files: Iterable[Path]) -> dict[Path, str]:
+    return {file: source_hash(file) for file in files if not is_installed(file)}
+
+
+def require_current(hashes: dict[Path, str]) -> None:
+    """A module that was edited after its import still runs its old code, under the new hash."""
+    names = {path.name for path in hashes}
+    for module in list(sys.modules.values()) if hashes else []:
+        spec = getattr(module, "__dict__", {}).get("__spec__")  # each import has its own
+        if (origin := getattr(spec, "origin", None)) and origin.rpartition(os.sep)[2] in names:
+            now = hashes.get(Path(origin).resolve())
+            if now and vars(spec).setdefault("probegate_hash", now) != now:
+                raise StudyError(
+                    f"{Path(origin).name} was edited after it was imported. Reload it with "
+                    "importlib.reload, or restart Python."
+                )
+
+
+@contextmanager
+def importing_beside(file: Path) -> Iterator[None]:
+    """Lets a file import its neighbours, though another study's may have had the same names."""
+    folder = file.resolve().parent
+    for path in (path for path in imported_by([file]) if path.is_relative_to(folder)):
+        name = ".".join(path.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
+        known = getattr(sys.modules.get(name), "__file__", None)
+        if known and not is_installed(Path(known)) and Path(known).resolve() != path:
+            del sys.modules[name]
+    sys.path.append(str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
 
 
 def registers_checks(file: Path) -> bool:

@@ -74,7 +74,7 @@ def read_study(source: str | Path | Mapping[str, Any], kinds: Sequence[ModuleTyp
     try:
         if isinstance(source, Mapping):
             source, objects = _without_objects(source)
-            written = json.loads(content := json.dumps(source, default=os.fspath).encode())
+            written = json.loads(content := json.dumps(source, default=_plain).encode())
         else:
             written = tomllib.loads((content := Path(source).read_bytes()).decode("utf-8-sig"))
         extensions = load_extensions(written.get("extensions", []), folder)
@@ -91,10 +91,20 @@ def read_study(source: str | Path | Mapping[str, Any], kinds: Sequence[ModuleTyp
         raise StudyError(f"{title}: not valid TOML: {error}") from error
     except ValidationError as error:
         raise StudyError(f"{title}: {_explain_all(error.errors(), schema)}") from error
-    except (StudyError, TypeError) as error:
+    except (ValueError, TypeError) as error:
         raise StudyError(f"{title}: {error}") from error
     sha256 = hashlib.sha256(content).hexdigest()
     return LoadedStudy(path, folder, sha256, study, written, extensions, objects)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic | range):
+        return np.asarray(value).tolist()
+    if not isinstance(value, os.PathLike):
+        raise StudyError(
+            f"a study's keys hold numbers, text, lists and dicts, not {repr(value)[:60]}"
+        )
+    return os.fspath(value)
 
 
 def _without_objects(source: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -105,7 +115,7 @@ def _without_objects(source: Mapping[str, Any]) -> tuple[dict[str, Any], dict[st
         objects[name] = value
         return name
 
-    if hasattr(array := keys.get("activations", ()), "shape"):
+    if not isinstance(array := keys.get("activations", {}), Mapping | str | os.PathLike):
         array = array.detach().cpu().float() if hasattr(array, "detach") else array
         # A copy, which cannot change during the run.
         keys["activations"] = {"path": named("an array in memory", np.asarray(array).copy())}
