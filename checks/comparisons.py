@@ -42,7 +42,7 @@ class Decision:
         reason: str,
         evidence: Controlled,
         if_failed: str,
-        chart: Chart | None = None,
+        chart: Chart | Sequence[Chart] | None = None,
     ) -> Finding:
         advice = self.advice or more_examples_advice(sample, self.interval, self.threshold)
         if self.control is not None:

@@ -12,7 +12,7 @@ from probegate.checks.own_checks import own_checks_of
 from probegate.probes.errors import StudyError, nearest
 from probegate.probes.fitting.probes import probe_for
 from probegate.probes.study.claims import Check, Claim
-from probegate.probes.study.loading import LoadedStudy, read_study
+from probegate.probes.study.loading import LoadedStudy, read_study, variants_of
 
 CheckT = TypeVar("CheckT", bound=Check)
 KINDS = {
@@ -28,6 +28,7 @@ def load_study(source: str | Path | Mapping[str, Any]) -> LoadedStudy:
             probe_for(claim, loaded.extensions)
         except StudyError as error:
             raise StudyError(f"{loaded.title}: claims.{name}.probe: {error}") from error
+    variants_of(loaded)  # raises for a variant with a wrong key
     return loaded
 
 

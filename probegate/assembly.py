@@ -35,7 +35,9 @@ class DisplayedReport(Report):
         from probegate.reports.figures import draw_all
         from probegate.reports.html import render_html
 
-        page = html.escape(render_html(self, draw_all(self._charts)))  # a frame keeps its styles in
+        page = html.escape(
+            render_html(self, *draw_all(self, self._charts))
+        )  # a frame holds its styles
         size = 'style="width: 100%; height: 40rem; border: 0"'
         return f'<iframe title="probegate report" sandbox {size} srcdoc="{page}"></iframe>'
 
@@ -49,7 +51,8 @@ class _Study:
     results: dict[tuple[str, str], CheckResult] = field(default_factory=dict)
     probes: dict[str, Any] = field(default_factory=dict)
     charts: dict[tuple[str, str], Any] = field(default_factory=dict)
-    provenance: dict[str | None, Provenance] = field(default_factory=dict)  # by worker
+    # By variant, and then by worker.
+    provenance: dict[str | None, dict[str | None, Provenance]] = field(default_factory=dict)
 
 
 class Assembly:
@@ -81,8 +84,9 @@ class Assembly:
         for outcome in outcomes:
             study, result = self._studies[outcome["study_file"]], CheckResult(**outcome["result"])
             study.results[outcome["claim"], result.name] = result
-            study.provenance[outcome.get("worker")] = outcome["provenance"]
-            study.charts[outcome["claim"], result.name] = outcome["chart"]
+            for record in outcome["provenance"]:
+                study.provenance.setdefault(record["variant"], {})[outcome.get("worker")] = record
+            study.charts[outcome["claim"], result.name] = outcome["charts"]
             if outcome["probe"] is not None:
                 study.probes[outcome["claim"]] = outcome["probe"]
 
@@ -91,19 +95,23 @@ class Assembly:
         results = {
             check: result for (claim, check), result in study.results.items() if claim == name
         }
-        return judge_claim(next(plan for plan in study.plans if plan.id == name), results)
+        return judge_claim(next(plan for plan in study.plans if plan.key == name), results)
 
     def report(self) -> "DisplayedReport":
         studies = self._studies.items()
-        claims = [self.claim(file, plan.id) for file, study in studies for plan in study.plans]
-        provenance = [self._provenance(file) for file, study in studies if study.provenance]
+        claims = [self.claim(file, plan.key) for file, study in studies for plan in study.plans]
+        provenance = [
+            self._provenance(file, name)
+            for file, study in studies
+            for name in sorted(study.provenance, key=str)
+        ]
         report = DisplayedReport(**dict(build_report(claims, provenance, self._deselected)))
         report._charts = self._charts()
         return report
 
     def write(self, report: Report) -> None:
         studies = self._studies.values()
-        probes = [study.probes.get(plan.id) for study in studies for plan in study.plans]
+        probes = [study.probes.get(plan.key) for study in studies for plan in study.plans]
         write_reports(report, self._folder, probes, self._charts())
 
     def _charts(self) -> list[dict[str, Any]]:
@@ -112,16 +120,16 @@ class Assembly:
             {
                 check: chart
                 for (claim, check), chart in study.charts.items()
-                if chart and claim == plan.id
+                if chart and claim == plan.key
             }
             for study in self._studies.values()
             for plan in study.plans
         ]
 
-    def _provenance(self, file: str) -> Provenance:
+    def _provenance(self, file: str, variant: str | None) -> Provenance:
         study = self._studies[file]
         seconds: Counter[str] = Counter()
-        for record in (records := list(study.provenance.values())):
+        for record in (records := list(study.provenance[variant].values())):
             seconds.update(record["seconds"])
         folder = os.path.relpath(Path(file).parent.resolve(), self._folder.resolve())
         return records[0] | {

@@ -120,7 +120,7 @@ def _verify(options: argparse.Namespace) -> int:
         print(printable(f"- {deselected(report)}"))
     for claim in report.claims:
         if claim.registration:
-            print(printable(f"- {claim.study}/{claim.id}: {registration(claim)}"))
+            print(printable(f"- {claim.study}/{claim.key}: {registration(claim)}"))
     for study in report.provenance:
         if study["dropped_claims"]:
             print(printable(f"- locked, then dropped: {', '.join(study['dropped_claims'])}"))

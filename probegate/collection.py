@@ -54,14 +54,15 @@ def _runner_for(config: pytest.Config, path: Path, for_tests: bool = False) -> S
 def fixture_value(config: pytest.Config, path: Path, claim: str | None, name: str) -> Any:
     try:
         runner = _runner_for(config, path.absolute(), for_tests=True)
-        if runner.input_error is not None:
-            raise StudyError(f"{path.name}: {runner.input_error}")
         claims = list(runner.scopes)
         scope = runner.scopes.get(claim or claims[0])
-        if scope is None or (claim is None and len(claims) > 1 and scope.is_own(name)):
+        is_open = claim is None and len(claims) > 1
+        if scope is None or (is_open and (scope.is_own(name) or len(runner.runs) > 1)):
             raise StudyError(
                 f'name one of the claims {claims} with @pytest.mark.probe_study(claim="…")'
             )
+        if error := runner.error_for(claim or claims[0]):
+            raise StudyError(f"{path.name}: {error}")
         value = scope[name]
         runner.release_models()
     except ProbegateError as error:
@@ -72,7 +73,7 @@ def fixture_value(config: pytest.Config, path: Path, claim: str | None, name: st
 class StudyCollector(pytest.File):
     runner: StudyRunner
     declaration: list[dict[str, Any]]
-    input_error_was_shown = False
+    shown_error: Exception | None = None
 
     def collect(self) -> Iterator[pytest.Item]:
         try:
@@ -112,11 +113,11 @@ class StudyItem(pytest.Item):
 
     def stop_at_input_error(self, reason: str) -> None:
         """A study that cannot run says why once, and not again for each of its checks."""
-        if self.runner.input_error is None:
+        if (error := self.runner.error_for(self.claim)) is None:
             return
-        if self.study.input_error_was_shown:
+        if self.study.shown_error is error:
             pytest.skip("the study cannot run; its first check says why")
-        self.study.input_error_was_shown = True
+        self.study.shown_error = error
         pytest.fail(reason, pytrace=False)
 
     def reportinfo(self) -> tuple[Path, int, str]:

@@ -162,6 +162,6 @@ class Gate:
         terminalreporter.write(render_summary(self.report, colour=terminalreporter.hasmarkup))
         terminalreporter.write_line(f"report: {self.folder / 'report.html'}")
         if self.red_claims:
-            names = printable(", ".join(f"{claim.study}/{claim.id}" for claim in self.red_claims))
+            names = printable(", ".join(f"{claim.study}/{claim.key}" for claim in self.red_claims))
             message = f"The gate is red: {names}. A claim needs all its checks to run and pass."
             terminalreporter.write_line(message, red=True, bold=True)

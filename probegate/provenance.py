@@ -37,6 +37,7 @@ def describe_start(
         git=_git_state(file.folder),
         seed=file.study.seed,
         settings=file.settings(),
+        variant=file.variant,
         model_option=model_option,
         dropped_claims=sorted(set(lock.claims) - set(file.study.claims)),
         files={},

@@ -1,7 +1,6 @@
 """Runs a study's checks. Pytest calls it one check at a time, and `run` all at once."""
 
 import math
-import sys
 import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -15,19 +14,16 @@ import numpy as np
 from probegate.assembly import Assembly
 from probegate.checks import registry
 from probegate.checks.common import AUDITS
-from probegate.deciding_code import users_files
 from probegate.export import export_probe
-from probegate.fixtures import labelling, probing, steering, study
+from probegate.fixtures import probing
 from probegate.fixtures.probing import private_copy
-from probegate.fixtures.scope import Scope
 from probegate.fixtures.study import Options
-from probegate.input_files import other_file_hashes
 from probegate.probes.errors import ProbegateError, StudyError, TooLittleData
 from probegate.probes.hardware import exact_arithmetic
-from probegate.probes.models.language_model import LanguageModel
+from probegate.probes.records import Chart
 from probegate.probes.study.claims import ProbeClaim
 from probegate.probes.study.imports import require_current
-from probegate.probes.study.loading import LoadedStudy
+from probegate.probes.study.loading import LoadedStudy, variants_of
 from probegate.probes.study.privacy import absolute_paths, usual_folders, without_paths
 from probegate.probes.study.registration import read_lock, registration_of
 from probegate.probes.verdicts import (
@@ -39,29 +35,30 @@ from probegate.probes.verdicts import (
     Verdict,
     judge_claim,
 )
-from probegate.provenance import describe_progress, describe_start
+from probegate.provenance import describe_progress
 from probegate.reports.files import remove_reports
+from probegate.variant_run import VariantRun
 
 
 class StudyRunner:
+    """A claim under a variant is known by its plan's `key`."""
+
     def __init__(self, file: LoadedStudy, options: Options) -> None:
-        self.file, self.options, claims = file, options, file.study.claims
-        self.scope = Scope([study, labelling, probing, steering], loaded=file, options=options)
-        self.scopes = {
-            name: Scope([sys.modules[type(claim).__module__]], self.scope, claim=claim)
-            for name, claim in claims.items()
+        self.file, self.options, self._lock = file, options, read_lock(file)
+        self.runs: dict[str | None, VariantRun] = {
+            name: VariantRun(each, options, self._lock, lambda other: self.runs[other].scope)
+            for name, each in variants_of(file).items()
         }
-        self.store, self._lock = self.scope.get(study.store), read_lock(file)
-        self.checks = {name: registry.checks_for(file, claims[name]) for name in claims}
-        self.plans = {name: self._plan(name) for name in claims}
-        self._code = users_files(file)
-        self._provenance = describe_start(file, self._lock, options.model, self._code)
+        plans = [self._plan(run, name) for run in self.runs.values() for name in run.claims]
+        self.plans = {plan.key: plan for plan in plans}
+        self.scopes = {plan.key: self.runs[plan.variant].scopes[plan.id] for plan in plans}
+        self.checks = {plan.key: self.runs[plan.variant].checks[plan.id] for plan in plans}
         self._results: dict[tuple[str, str], CheckResult] = {}
         self._charts: dict[tuple[str, str], Any] = {}
 
-    def _plan(self, name: str) -> ClaimPlan:
-        keys, other_model = self.file.study, self.options.model
-        claim, probe = keys.claims[name], self.scopes[name].get(probing.probe)
+    def _plan(self, run: VariantRun, name: str) -> ClaimPlan:
+        keys, other_model = run.file.study, self.options.model
+        claim, probe = keys.claims[name], run.scopes[name].get(probing.probe)
         tested = claim.sentence(keys, probe.description.format(k=claim.k))
         tested = f"{tested[0].upper()}{tested[1:]}."
         if other_model is not None and keys.model is not None:
@@ -69,64 +66,54 @@ class StudyRunner:
         return ClaimPlan(
             study=self.file.name,
             id=name,
+            variant=run.file.variant,
             kind=claim.kind,
             statement=claim.statement,
             tested=tested,
             expect=claim.expect,
             settings=claim.model_dump(mode="json", exclude={"kind", "statement", "expect"}),
             registration=registration_of(self.file, self._lock, name),
-            required_checks=list(self.checks[name]),
+            required_checks=list(run.checks[name]),
             deciding_check=registry.name_of(claim.checks(keys)[-1]),
-            audits=[key for key, check in self.checks[name].items() if check in AUDITS],
+            audits=[key for key, check in run.checks[name].items() if check in AUDITS],
         )
-
-    def check_input(self) -> None:
-        """Meets the problems that can be found without running the model."""
-        if self.options.model is not None and self.file.study.model is None:
-            raise StudyError("--probe-model cannot apply: this study has [activations], no [model]")
-        require_current(self._code)
-        for name, claim in self.file.study.claims.items():
-            for late in registry.checks_for(self.file, claim).keys() - self.checks[name].keys():
-                raise StudyError(
-                    f"the check {late!r} was registered after this study was collected. Move it "
-                    "from its test file to conftest.py."
-                )
-        self.scope.require("device", "dataset")
-        self._provenance["files"] = other_file_hashes(self.file, self.store.file_hash)
-        self.scope.require(*["behaviour"] * bool(self.file.study.labels.behaviour))
-        self.scope.require("column_targets", "activation_source")
-        for name, claim in self.file.study.claims.items():
-            try:
-                for kind in reversed(type(claim).__mro__):
-                    self.scopes[name].require(*vars(kind).get("validated", ()))
-            except StudyError as error:
-                raise StudyError(f"claims.{name}: {error}") from error
 
     @cached_property
     @exact_arithmetic()
     def input_error(self) -> Exception | None:
-        """What keeps every check from running, if anything does."""
-        try:
-            with self.store.stopwatch.stage("read input"):
-                self.check_input()
-                self.scope.require("sample")
-        except Exception as error:
-            return error
+        """What keeps every check of every variant from running, if anything does."""
+        for name, run in self.runs.items():
+            try:
+                with run.store.stopwatch.stage("read input"):
+                    run.check_input()
+            except StudyError as error:
+                return StudyError(f"variants.{name}: {error}") if name else error
+            except Exception as error:
+                return error
         return None
+
+    def error_for(self, claim: str) -> Exception | None:
+        """Also frees the other variants' models, since this one's may be loaded next."""
+        own = self.runs[self.plans[claim].variant]
+        for run in (run for run in self.runs.values() if run is not own):
+            run.release_models()
+        return self.input_error or own.error
 
     @exact_arithmetic()
     def result(self, claim: str, check: str) -> CheckResult:
         if (claim, check) not in self._results:
-            function = self.checks[claim][check]
+            function, run = self.checks[claim][check], self.runs[self.plans[claim].variant]
             try:
-                if self.input_error is not None:
-                    raise self.input_error
-                with self.store.stopwatch.stage("decision rules"):
+                if error := self.error_for(claim):
+                    raise error
+                with run.store.stopwatch.stage("decision rules"):
                     finding = self.scopes[claim].call(function, private_copy)
-                require_current(self._code)  # meets the modules that a check has just imported
-                self.store.require_unchanged()
+                require_current(run.code)  # meets the modules that a check has just imported
+                for each in self.runs.values():
+                    each.store.require_unchanged()
                 result = _recorded(check, finding)
-                self._charts[claim, check] = finding.chart and _as_json(asdict(finding.chart))
+                charts = [finding.chart] if isinstance(finding.chart, Chart) else finding.chart
+                self._charts[claim, check] = _as_json(list(map(asdict, charts or [])))
             except Exception as error:
                 result = _recorded(check, self._finding_from(error))
             rule = registry.rule_of(function)
@@ -155,14 +142,21 @@ class StudyRunner:
     def outcome(self, claim: str, check: str) -> dict[str, Any]:
         """A check's result and all that a report needs with it, as plain JSON values."""
         result, plan, probe = self.result(claim, check), self.plans[claim], None
+        run, keys = self.runs[plan.variant], self.file.study.claims[plan.id]
         is_backed = check == plan.deciding_check and result.verdict == plan.expect == "pass"
-        if is_backed and isinstance(self.file.study.claims[claim], ProbeClaim):
-            with self.store.stopwatch.stage("export"):
+        if is_backed and isinstance(keys, ProbeClaim):
+            with run.store.stopwatch.stage("export"):
                 probe = self.scopes[claim].call(export_probe)
-        describe_progress(self._provenance, self.scope)
-        reason = self._public(result.reason, [self.file.folder, self.store.root, *usual_folders()])
-        public = {"result": result.to_dict() | {"reason": reason}, "probe": probe}
-        public |= {"chart": self._charts.get((claim, check)), "provenance": dict(self._provenance)}
+        consulted = [run, *(self.runs[name] for name in keys.other_variants())]
+        for each in consulted:
+            describe_progress(each.provenance, each.scope)
+        reason = self._public(result.reason, [self.file.folder, run.store.root, *usual_folders()])
+        public = {
+            "result": result.to_dict() | {"reason": reason},
+            "probe": probe,
+            "charts": self._charts.get((claim, check), []),
+            "provenance": [dict(each.provenance) for each in consulted],
+        }
         return {"study_file": self.key, "claim": claim, **self._public(public)}
 
     @property
@@ -172,23 +166,20 @@ class StudyRunner:
 
     def _public(self, value: Any, folders: Sequence[Path] = ()) -> Any:
         """Without the absolute paths by which the study, the options or an adapter name files."""
-        named = [model.files.base.name for model in self._models() if model.files.base]
+        models = [model for run in self.runs.values() for model in run.models()]
+        named = [model.files.base.name for model in models if model.files.base]
         named += [name for claim in self.file.study.claims.values() for name in claim.input_files()]
         paths = absolute_paths([self.file.written, {"name": [self.options.model, *named]}])
         return without_paths(value, paths, folders)
 
-    def _models(self) -> list[LanguageModel]:
-        made = self.scope.made(study.language_model), self.scope.made(labelling.judge)
-        return [model for model in made if model is not None]
-
     def release_models(self) -> None:
-        """Frees the weights for the next study. They are loaded again if needed."""
-        for model in self._models():
-            model.release()
+        for run in self.runs.values():
+            run.release_models()
 
     def close(self) -> None:
         self.release_models()
-        self.store.close()
+        for run in self.runs.values():
+            run.store.close()
 
 
 def run(

@@ -20,19 +20,23 @@ def prepare_share(study: Path, cache: Path | None, model: str | None, device: st
     if count > 1 and not (file.study.model and file.study.model.max_memory):
         device = device_of_worker(device, int(os.environ.get("LOCAL_RANK", "0")))
     options = Options(cache, model, device, rank if count > 1 else None)
-    runner = StudyRunner(file, options)
-    runner.check_input()
+    runner, prepared = StudyRunner(file, options), 0
+    if runner.input_error is not None:
+        raise runner.input_error
 
     def share(prompts: Sequence[Encoded]) -> list[Encoded]:
         """Dealt in order of length, so that every process has as much to do."""
         return sorted(set(prompts), key=lambda p: (len(p.ids), p.ids, p.start))[rank::count]
 
-    get, labels = runner.scope.get, file.study.labels
-    sites = {claim.position for claim in file.study.claims.values()}
-    shares = [share(get(encode)(position)) for position in sites]
-    if shares[0] and file.study.labels_by_behaviour:
-        prompts = share(get(encode)(template=labels.template))
-        get(language_model).completions(prompts, get(labeller), labels.max_new_tokens)
-    for prompts in shares:
-        get(language_model).activations(prompts)
-    return f"Process {rank + 1} of {count}: {len(shares[0])} prompts are in the cache."
+    sites = {site for claim in file.study.claims.values() for site in claim.positions()}
+    for run in runner.runs.values():
+        get, labels = run.scope.get, file.study.labels
+        shares = [share(get(encode)(position)) for position in sites]
+        if shares[0] and file.study.labels_by_behaviour:
+            prompts = share(get(encode)(template=labels.template))
+            get(language_model).completions(prompts, get(labeller), labels.max_new_tokens)
+        for prompts in shares:
+            get(language_model).activations(prompts)
+        prepared += len(shares[0])
+        run.release_models()
+    return f"Process {rank + 1} of {count}: {prepared} prompts are in the cache."

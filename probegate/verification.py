@@ -12,7 +12,7 @@ from probegate.probes.errors import StudyError
 from probegate.probes.files import fetch, file_hash
 from probegate.probes.models.locating import locate_model
 from probegate.probes.records import ModelRecord, Provenance
-from probegate.probes.study.loading import LoadedStudy
+from probegate.probes.study.loading import LoadedStudy, variants_of
 from probegate.probes.study.privacy import absolute_paths, without_paths
 from probegate.probes.study.registration import changes_since
 from probegate.probes.study.schema import ModelSection
@@ -36,7 +36,7 @@ def problems_with(report: Report, folder: Path, model: str | None = None) -> lis
     """`model` stands in for the studies' own, as --probe-model did in the run."""
     problems = [] if report.claims else ["the report holds no claim"]
     problems += [
-        f"claim {claim.study}/{claim.id} is not green: {judged.verdict}. {judged.reason}"
+        f"claim {claim.study}/{claim.key} is not green: {judged.verdict}. {judged.reason}"
         for claim in report.claims
         if not (judged := _judged_again(claim)).green
     ]
@@ -57,7 +57,8 @@ def problems_with(report: Report, folder: Path, model: str | None = None) -> lis
             if record["study_file"] is None:
                 raise StudyError("it was given as a dict, so there is no file to compare it with")
             file = registry.load_study(folder / record["study_file"])
-            changes = [*_gaps(report, record, file), *_changes(record, file, model)]
+            variant = variants_of(file).get(record.get("variant"), file)
+            changes = [*_gaps(report, record, file), *_changes(record, variant, model)]
         except StudyError as error:
             changes = [str(error)]
         except KeyError as error:
@@ -66,7 +67,7 @@ def problems_with(report: Report, folder: Path, model: str | None = None) -> lis
     latex = folder / LATEX_NAME
     if not problems and (not latex.is_file() or latex.read_text("utf-8") != render_latex(report)):
         problems.append(f"{LATEX_NAME} is missing, or does not match {JSON_NAME}")
-    return problems
+    return list(dict.fromkeys(problems))
 
 
 def _judged_again(claim: ClaimResult) -> ClaimResult:
@@ -74,12 +75,19 @@ def _judged_again(claim: ClaimResult) -> ClaimResult:
 
 
 def _gaps(report: Report, record: Provenance, file: LoadedStudy) -> Iterator[str]:
-    reported = {claim.id: claim for claim in report.claims if claim.study == record["study"]}
-    for name, claim in file.study.claims.items():
-        if name not in reported:
-            yield f"claim {name} is not in the report"
-        elif absent := set(registry.checks_for(file, claim)) - set(reported[name].required_checks):
-            yield f"claim {name} has not met the check {min(absent)}"
+    """Of the whole study, so that no variant can be missing from its report."""
+    own = [claim for claim in report.claims if claim.study == record["study"]]
+    reported = {(claim.id, claim.variant): claim for claim in own}
+    described = [
+        each.get("variant") for each in report.provenance if each["study"] == record["study"]
+    ]
+    for variant, each in variants_of(file).items():
+        for name, claim in each.claims().items():
+            found = reported.get((name, variant))
+            if found is None or not {variant, *claim.other_variants()} <= set(described):
+                yield f"claim {name}{f'/{variant}' * bool(variant)} is not in the report"
+            elif absent := set(registry.checks_for(file, claim)) - set(found.required_checks):
+                yield f"claim {found.key} has not met the check {min(absent)}"
 
 
 def _changes(record: Provenance, file: LoadedStudy, model: str | None) -> Iterator[str]:

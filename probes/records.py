@@ -52,6 +52,7 @@ class Chart:
     x_names: Sequence[str] = ()
     y_names: Sequence[str] = ()
     log_x: bool = False
+    grid: Sequence[Sequence[float | None]] = ()  # a heat map from 0 to 1, as [y][x]
 
 
 class ControlEvidence(TypedDict):
@@ -127,6 +128,7 @@ class Provenance(TypedDict):
     files: dict[str, str]
     versions: dict[str, str]
     seconds: dict[str, float]
+    variant: NotRequired[str | None]
     model_option: NotRequired[str | None]
     rules: NotRequired[str]
     code: NotRequired[dict[str, str]]

@@ -35,7 +35,7 @@ class Finding:
     reason: str
     evidence: Mapping[str, Any] = field(default_factory=dict)
     advice: str = ""
-    chart: Chart | None = None
+    chart: Chart | Sequence[Chart] | None = None
 
 
 def shortened(text: str, length: int = 80) -> str:
@@ -62,6 +62,7 @@ class ClaimPlan(Record):
 
     study: str
     id: str
+    variant: str | None = None
     kind: str
     statement: str  # the author's wording, which no check reads
     tested: str = ""  # a sentence made from the settings
@@ -71,6 +72,11 @@ class ClaimPlan(Record):
     deciding_check: str
     audits: list[str] = []  # the checks that must pass even for a refutation
     registration: Registration | None = None
+
+    @property
+    def key(self) -> str:
+        """Unique within its study."""
+        return self.id if self.variant is None else f"{self.id}/{self.variant}"
 
 
 class ClaimResult(ClaimPlan):

@@ -2,9 +2,9 @@
 
 import io
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import matplotlib
 import numpy as np
@@ -12,12 +12,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from probegate.probes.records import Chart, Level, Series
-from probegate.probes.verdicts import shortened
+from probegate.probes.records import Chart, Curve, Level, Series, Tone
+from probegate.probes.verdicts import Report, shortened
 from probegate.reports.wording import printable
 
 _COLOURS = {"main": "#1b4f8a", "second": "#b3541e", "quiet": "#666666", "claimed": "black"}
 _DASHES: dict[str, Any] = {"main": "-", "second": "-.", "quiet": ":", "claimed": (0, (8, 3))}
+_MOST_TICKS = 8
+_MARKS = ["o-", "s--", "^:", "D-.", "v-", "P--", "x:"]
+_TONES: list[Tone] = ["main", "second", "quiet", "claimed"]
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "legend.fontsize": 8,
@@ -38,10 +41,28 @@ class Picture:
     pdf: bytes
 
 
-def draw_all(charts: list[dict[str, Any]]) -> list[dict[str, Picture]]:
-    """For each claim, its charts as JSON values, by check. One that claims share is drawn once."""
-    draw = cache(_picture)
-    return [{check: draw(json.dumps(chart)) for check, chart in own.items()} for own in charts]
+def draw_all(
+    report: Report, charts: list[dict[str, Any]]
+) -> tuple[list[dict[str, list[Picture]]], dict[tuple[str, str], Picture]]:
+    """Each claim's pictures by check, from JSON values; and its variants' curves together."""
+    draw = cache(_picture)  # claims often share a chart
+    by_claim = [
+        {k: [draw(json.dumps(each)) for each in v] for k, v in own.items()} for own in charts
+    ]
+    curves: dict[tuple[str, str], list[Series]] = {}
+    for claim in (claim for claim in report.claims if claim.variant):
+        for found in (cast(Curve, check.evidence) for check in claim.checks):
+            if Curve.__required_keys__ <= found.keys():
+                drawn, label = (
+                    curves.setdefault((claim.study, claim.id), []),
+                    f"{claim.variant}{' (red)' * (not claim.green)}",
+                )
+                style, tone = _MARKS[len(drawn) % len(_MARKS)], _TONES[len(drawn) % len(_TONES)]
+                bounds = np.transpose([found["lower"], found["upper"]]).tolist()
+                drawn.append(Series(label, found["layers"], found["auroc"], style, tone, bounds))
+    about = "The probe's held-out score at each layer, under each variant."
+    overlays = {key: Chart(about, "layer", "held-out score", each) for key, each in curves.items()}
+    return by_claim, {key: draw(json.dumps(asdict(chart))) for key, chart in overlays.items()}
 
 
 def _picture(text: str) -> Picture:
@@ -53,7 +74,10 @@ def _picture(text: str) -> Picture:
         # A fixed layout, since an automatic one draws everything twice.
         left = 0.27 if chart.y_names else 0.12
         _draw(figure.add_axes((left, 0.16, 0.97 - left, 0.68)), chart)
-        figure.legend(loc="upper center", ncols=3, frameon=False, columnspacing=1, handlelength=2.4)
+        if chart.series:
+            figure.legend(
+                loc="upper center", ncols=3, frameon=False, columnspacing=1, handlelength=2.4
+            )
         png, pdf = io.BytesIO(), io.BytesIO()
         figure.savefig(png, format="png", dpi=300, pil_kwargs={"compress_level": 3})
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
@@ -77,6 +101,15 @@ def _draw(axes: Axes, chart: Chart) -> None:
             )
         elif len(bounds):
             axes.fill_between(x, *bounds, color=look["color"], alpha=0.15, linewidth=0)
+    if chart.grid:
+        grid = np.array(chart.grid, float)
+        axes.imshow(grid, cmap="cividis", vmin=0, vmax=1, aspect="auto")
+        for (row, column), value in np.ndenumerate(grid if len(grid) <= _MOST_TICKS else []):
+            text, ink = (
+                "none" if np.isnan(value) else f"{value:.2f}",
+                "white" if value < 0.5 else "black",
+            )
+            axes.text(column, row, text, color=ink, ha="center", va="center")
     for level in chart.levels:
         look = {"color": _COLOURS[level.tone], "label": printable(level.label), "linewidth": 1}
         line = axes.axhline if level.axis == "y" else axes.axvline
@@ -84,10 +117,14 @@ def _draw(axes: Axes, chart: Chart) -> None:
     axes.set(xlabel=chart.x_label, ylabel=chart.y_label, xlim=chart.limits[0], ylim=chart.limits[1])
     if chart.log_x:
         axes.set_xscale("log")
-        axes.set_xticks(x, [f"{tick:g}" for tick in x])
+        x = np.array(chart.series[0].x, float)
+        ticks = x if len(x) <= _MOST_TICKS else 10.0 ** np.arange(np.ceil(np.log10(x.min())), 1)
+        axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
         axes.xaxis.set_minor_locator(NullLocator())
     elif chart.x_names:
-        axes.set_xticks(range(len(chart.x_names)), map(printable, chart.x_names))
+        axes.set_xticks(
+            range(len(chart.x_names)), [printable(shortened(name, 20)) for name in chart.x_names]
+        )
     elif chart.x_label == "layer":
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if names := [printable(shortened(name, 20)) for name in chart.y_names]:

@@ -72,18 +72,19 @@ def write_reports(
     from probegate.reports.latex import render_latex
     from probegate.reports.markdown import render_markdown
 
-    pictures = draw_all(charts)
-    files: dict[str, bytes] = {}
-    keys = study_keys(report, r"[^\w-]", "_")
+    pictures, overlays = draw_all(report, charts)
+    keys, files = study_keys(report, r"[^\w-]", "_"), dict[str, bytes]()
+    figures = {f"{keys[study]}.{claim}.variants": each for (study, claim), each in overlays.items()}
     for claim, drawn, probe in zip(report.claims, pictures, probes, strict=True):
-        stem = f"{keys[claim.study]}.{claim.id}"
-        for check, picture in drawn.items():
-            files[f"figures/{stem}.{check}.png"] = picture.png
-            files[f"figures/{stem}.{check}.pdf"] = picture.pdf
+        stem = f"{keys[claim.study]}.{claim.key.replace('/', '.')}"
+        for check, each in drawn.items():
+            figures |= {f"{stem}.{check}" + f".{n + 1}" * (n > 0): p for n, p in enumerate(each)}
         if claim.green and claim.expect == "pass" and probe:
             files |= _probe_files(f"probes/{stem}", probe, claim)
+    for name, picture in figures.items():
+        files |= {f"figures/{name}.png": picture.png, f"figures/{name}.pdf": picture.pdf}
     texts = {
-        "report.html": render_html(report, pictures),
+        "report.html": render_html(report, pictures, overlays),
         "report.md": render_markdown(report),
         LATEX_NAME: render_latex(report),
         JSON_NAME: json.dumps(report.to_dict(), indent=1) + "\n",  # last: it vouches for the rest

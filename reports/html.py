@@ -20,7 +20,11 @@ class Table:
     rows: list[list[Any]]
 
 
-def render_html(report: Report, pictures: list[dict[str, Picture]]) -> str:
+def render_html(
+    report: Report,
+    pictures: list[dict[str, list[Picture]]],
+    overlays: dict[tuple[str, str], Picture],
+) -> str:
     environment = Environment(
         loader=PackageLoader("probegate.reports", "."),
         autoescape=True,
@@ -34,7 +38,9 @@ def render_html(report: Report, pictures: list[dict[str, Picture]]) -> str:
         "base64": lambda content: base64.b64encode(content).decode(),
     }
     template = environment.get_template("report.html.jinja")
-    return template.render(report=report, pictures=pictures, wording=wording, arrange=_arrange)
+    return template.render(
+        report=report, pictures=pictures, overlays=overlays, wording=wording, arrange=_arrange
+    )
 
 
 def _arrange(evidence: dict[str, Any]) -> tuple[dict[str, Any], list[Table]]:

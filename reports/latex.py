@@ -12,7 +12,7 @@ from probegate.reports import wording
 _PREAMBLE = r"""% Written by probegate, which notices any edit. \input this in the preamble.
 %   \claimvalue{study/claim}{name}    a figure of a supported claim
 %   \refutedvalue{study/claim}{name}  a figure of a claim that is recorded as refuted
-%   \claimstable  \reproducibilitytable
+%   \claimstable  \reproducibilitytable  \variantstable (if a study has variants)
 \edef\probegaterestore{\catcode64=\the\catcode64\relax}\makeatletter
 \def\pg@set#1#2{\expandafter\def\csname pg@\detokenize{#1}\endcsname{#2}}
 \def\pg@get#1#2#3{\ifcsname pg@\detokenize{#1:#2:#3}\endcsname
@@ -49,17 +49,17 @@ _PLAIN_ACCENTS = "\u0300\u0301\u0302\u0303\u0308\u030a\u0327"
 
 def render_latex(report: Report) -> str:
     lines = [_PREAMBLE.rstrip()]
-    owners = Counter(claim.id for claim in report.claims)
+    owners = Counter(claim.key for claim in report.claims)
     keys = wording.study_keys(report, r"[^\w/.-]", "-")
     if any(study.get("model_option") for study in report.provenance):
         lines.append(
             r"\PackageWarningNoLine{probegate}{These figures are from a --probe-model run}"
         )
     for claim in report.claims:
-        full_name = f"{keys[claim.study]}/{claim.id}"
+        full_name = f"{keys[claim.study]}/{claim.key}"
         figures = _figures(claim) if claim.green else {}
         standing = "supported" if claim.expect == "pass" else "refuted"
-        for name in [full_name] + [claim.id] * (owners[claim.id] == 1):
+        for name in [full_name] + [claim.key] * (owners[claim.key] == 1):
             lines.append(rf"\pg@set{{status:{name}}}{{{wording.status(claim)}}}")
             lines += [rf"\pg@set{{{standing}:{name}:{key}}}{{{v}}}" for key, v in figures.items()]
     results = [
@@ -74,6 +74,8 @@ def render_latex(report: Report) -> str:
     lines.append(
         _table("claimstable", [0.38, 0.12, 0.38], [["Tested", "Verdict", "Evidence"], *results])
     )
+    if compared := wording.variants_table(report):
+        lines.append(_table("variantstable", [0.18, 0.14, 0.16, 0.38], compared))
     lines.append(_table("reproducibilitytable", [0.2, 0.72], [["Item", "Value"], *rows]))
     return "\n".join([*lines, r"\probegaterestore", ""])
 

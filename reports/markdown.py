@@ -11,7 +11,7 @@ def render_markdown(report: Report) -> str:
     lines += [_text(wording.deselected(report)), ""] * bool(report.deselected)
     summaries = [
         [
-            f"{claim.study} / {claim.id}",
+            f"{claim.study} / {claim.key}",
             wording.status(claim),
             claim.statement,
             claim.tested,
@@ -21,6 +21,8 @@ def render_markdown(report: Report) -> str:
     ]
     header = ["claim", "verdict", "author's wording (not checked)", "what was tested", "evidence"]
     lines += _table(header, summaries)
+    if compared := wording.variants_table(report):
+        lines += ["### Variants", "", *_table(compared[0], compared[1:])]
     for claim in report.claims:
         rows = [
             [
@@ -30,10 +32,10 @@ def render_markdown(report: Report) -> str:
             ]
             for check in claim.checks
         ]
-        lines += [f"### {_text(claim.study)} / {_text(claim.id)}: {wording.status(claim)}", ""]
+        lines += [f"### {_text(claim.study)} / {_text(claim.key)}: {wording.status(claim)}", ""]
         lines += _table(["check", "verdict", "evidence"], rows)
     for study in report.provenance:
-        lines += [f"### How {_text(study['study'])} was run", ""]
+        lines += [f"### How {_text(wording.run_name(study))} was run", ""]
         lines += _table(["", ""], [list(row) for row in wording.reproducibility(study)])
     return "\n".join(lines)
 

@@ -16,6 +16,7 @@ from probegate.reports.wording import (
     deselected,
     printable,
     registration,
+    run_name,
     status,
 )
 
@@ -34,7 +35,7 @@ def render_summary(report: Report, colour: bool = False) -> str:
     console = Console(
         file=output, width=width, force_terminal=colour, highlight=False, force_jupyter=False
     )
-    shown: set[tuple[str, str, str]] = set()
+    shown: set[tuple[str, str | None, str, str]] = set()
     for claim in report.claims:
         console.print(_heading(claim))
         console.print(Text(printable(f"Tested: {claim.tested}")))
@@ -49,7 +50,7 @@ def render_summary(report: Report, colour: bool = False) -> str:
         repeated = []
         for check in claim.checks:
             # A claim's own result is always shown; what an earlier line already said is not.
-            key = (claim.study, check.verdict, check.reason)
+            key = (claim.study, claim.variant, check.verdict, check.reason)
             if key in shown and not (check.name == claim.deciding_check and check.evidence):
                 repeated.append(check)
                 continue
@@ -66,7 +67,7 @@ def render_summary(report: Report, colour: bool = False) -> str:
             rates = ", ".join(
                 f"{name} {row['rate']:.0%}" for name, row in labels["by_source"].items()
             )
-            line = f"{study['study']} labels: {counts}. Share of {labels['positive']}: {rates}."
+            line = f"{run_name(study)} labels: {counts}. Share of {labels['positive']}: {rates}."
             console.print(Text(printable(line)))
     if report.deselected:
         console.print(Text(printable(deselected(report))))
@@ -75,7 +76,7 @@ def render_summary(report: Report, colour: bool = False) -> str:
 
 def _heading(claim: ClaimResult) -> Text:
     style = "green" if claim.green else "red"
-    name = printable(f"{claim.study} / {claim.id} ({claim.kind}): ")
+    name = printable(f"{claim.study} / {claim.key} ({claim.kind}): ")
     return Text.assemble((name, "bold"), (status(claim), f"bold {style}"))
 
 

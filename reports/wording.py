@@ -48,6 +48,26 @@ def headline(report: Report) -> str:
     return f"Green: {total - refuted} supported{refutations}{caveat}"
 
 
+def run_name(study: Provenance) -> str:
+    return study["study"] + (f" ({variant})" if (variant := study.get("variant")) else "")
+
+
+def variants_table(report: Report) -> list[list[str]]:
+    """With its header. A red entry keeps its figures, so that no variant can be left out."""
+    entries = [claim for claim in report.claims if claim.variant]
+    first = list(dict.fromkeys((claim.study, claim.id) for claim in entries))
+    rows = [
+        [f"{c.study} / {c.id}", str(c.variant), status(c) + " (RED)" * (not c.green), _result(c)]
+        for c in sorted(entries, key=lambda claim: first.index((claim.study, claim.id)))
+    ]
+    return [["Claim", "Variant", "Verdict", "Evidence"], *rows] if rows else []
+
+
+def _result(claim: ClaimResult) -> str:
+    deciding = next(check for check in claim.checks if check.name == claim.deciding_check)
+    return " ".join(dict.fromkeys([deciding.reason, claim.reason]))
+
+
 def deselected(report: Report) -> str:
     return f"Found, but not selected for this run: {', '.join(report.deselected)}."
 
@@ -85,6 +105,7 @@ def brief(value: Any) -> str:
 def reproducibility(study: Provenance) -> list[tuple[str, str]]:
     """What is needed to repeat a study, as rows of a table."""
     rows = [("Study", f"{study['study_file'] or 'a dict'} (SHA-256 {study['study_sha256'][:12]})")]
+    rows += [("Variant", str(study.get("variant")))] * bool(study.get("variant"))
     if model := study.get("model"):
         revision = model["revision"] or f"local, files {model['weights_id'][:12]}"
         rows += [("Model", model["name"]), ("Revision", revision), ("Dtype", model["dtype"])]

@@ -34,7 +34,9 @@ def no_checks_of_earlier_tests(monkeypatch):
 
 @pytest.fixture
 def no_figures(monkeypatch):
-    monkeypatch.setattr("probegate.reports.figures.draw_all", lambda charts: [{} for _ in charts])
+    monkeypatch.setattr(
+        "probegate.reports.figures.draw_all", lambda _, charts: ([{}] * len(charts), {})
+    )
 
 
 @pytest.fixture(scope="session")

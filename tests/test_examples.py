@@ -99,8 +99,8 @@ def test_the_examples_on_public_data_have_usable_input(name, shared_data, tmp_pa
     model = save_tiny_model(tmp_path / "model", num_hidden_layers=30)
     study = load_study(with_local_copies(name, tmp_path, shared_data))
     runner = StudyRunner(study, Options(model=str(model)))
-    runner.check_input()
-    assert len(runner.scope["dataset"].examples) in (400, 850)
+    assert runner.input_error is None
+    assert len(runner.runs[None].scope["dataset"].examples) in (400, 850)
 
 
 def test_no_example_or_page_needs_a_file_outside_the_project():

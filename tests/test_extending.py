@@ -153,7 +153,7 @@ def test_each_argument_is_a_pytest_fixture_of_the_type_that_it_is_given(kind):
     own = [value.function for _, value in values if isinstance(value, Fixture)]
     for function in checks + own + list(shared._functions.values()):
         for name, wanted in get_type_hints(function).items():
-            if name in ("return", "claim", "scope", "loaded", "options", "trials"):
+            if name in ("return", "claim", "scope", "loaded", "options", "trials", "variant_scope"):
                 continue
             given = get_type_hints(functions[name])["return"]
             assert name in declared()

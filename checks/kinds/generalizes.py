@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from probegate.checks.common import probe_checks
 from probegate.checks.comparisons import Decision
@@ -15,7 +15,7 @@ from probegate.probes.data.dataset import Dataset
 from probegate.probes.data.grouping import Grouping
 from probegate.probes.data.sample import Sample
 from probegate.probes.errors import StudyError, nearest
-from probegate.probes.fitting.generalizes import HeldOut, hold_out_each
+from probegate.probes.fitting.generalizes import HeldOut, hold_out_each, transfer_matrix
 from probegate.probes.fitting.readers import Contrast, Control, contrasts_of
 from probegate.probes.fitting.sweep import ProbeSetup
 from probegate.probes.records import Chart, Controlled, Level, Numbers, Series
@@ -27,33 +27,53 @@ from probegate.probes.study.schema import Study
 from probegate.probes.study.sentences import listed, reading
 from probegate.probes.verdicts import Finding, Verdict
 
+Sources = Annotated[tuple[str, ...], Field(min_length=1)]
+
 
 class Generalizes(ProbeClaim):
     kind: Literal["generalizes"]
-    sources: Annotated[tuple[str, ...], Field(min_length=1)] | None = None  # default: each one
+    train: Sources | None = None  # default: all that are not being tested
+    test: Sources | None = None  # default: each one that is not in `train`
+    sources: Sources | None = None  # the same as `test`
     validated: ClassVar[tuple[str, ...]] = ("tested_sources",)
+
+    @model_validator(mode="after")
+    def _tests_what_it_does_not_train_on(self) -> Self:
+        if self.test and self.sources:
+            raise ValueError("test and sources mean the same: give one")
+        for name in set(self.train or ()) & set(self.test or self.sources or ()):
+            raise ValueError(f"source {name!r} cannot both train and test")
+        return self
 
     def checks(self, study: Study) -> list[Check]:
         return [*probe_checks(study), test_held_out_sources]
 
     def sentence(self, study: Study, probe: str) -> str:
-        which = listed(map(repr, self.sources)) if self.sources else "each source"
-        return f"{reading(study, self, probe)}, also on {which} when it is left out of training"
+        named = self.test or self.sources
+        which = listed(map(repr, named)) if named else f"each {'other ' * bool(self.train)}source"
+        when = "it is left out of training"
+        if self.train:
+            when = f"the probe is fitted on {listed(map(repr, self.train))} alone"
+        return f"{reading(study, self, probe)}, also on {which} when {when}"
 
 
 @fixture
 def tested_sources(claim: Generalizes, dataset: Dataset) -> Sequence[str]:
     """The names of the sources that are left out in turn."""
     names = sorted({example.source for example in dataset.examples})
+    named = claim.test or claim.sources or ()
     if len(names) < 2:
         raise StudyError(f"it needs two or more [[data]] sources, but there is only {names}")
-    for name in set(claim.sources or ()) - set(names):
+    for name in {*named, *(claim.train or ())} - set(names):
         raise StudyError(f"there is no source {name!r}. {nearest(name, names)}")
-    return claim.sources or names
+    if not (tested := named or [name for name in names if name not in (claim.train or ())]):
+        raise StudyError("train names every source, which leaves none to test")
+    return tested
 
 
 @fixture
 def held_out_sources(
+    claim: Generalizes,
     tested_sources: Sequence[str],
     dataset: Dataset,
     grouped: tuple[Sample, Grouping],
@@ -64,11 +84,24 @@ def held_out_sources(
     """Each of those, with the probe that the other sources chose and fitted."""
     sources = np.array([example.source for example in dataset.examples])
     originals = grouped[1].copy_of[grouped[1].kept]
-    return hold_out_each(tested_sources, sources, originals, setup, views, store)
+    return hold_out_each(tested_sources, claim.train, sources, originals, setup, views, store)
+
+
+@fixture
+def transfer(
+    dataset: Dataset, setup: ProbeSetup, views: list[View], store: Store
+) -> dict[str, list[float | None]]:
+    """For each source in the study's order, what a probe fitted on it scores on each source."""
+    sources = [example.source for example in dataset.examples]
+    names = list(dict.fromkeys(sources))
+    matrix = transfer_matrix(names, np.array(sources)[setup.sample.rows], setup, views, store)
+    return dict(zip(names, matrix, strict=True))
 
 
 class SourcesEvidence(Controlled):
     sources: list[str]
+    matrix: list[list[float | None]]
+    tested_sources: list[str]
     auroc: Numbers
     interval: list[list[float]]
     layer: list[int]
@@ -80,7 +113,11 @@ class SourcesEvidence(Controlled):
 
 
 def test_held_out_sources(
-    claim: Generalizes, sample: Sample, held_out_sources: list[HeldOut], floor: float
+    claim: Generalizes,
+    sample: Sample,
+    held_out_sources: list[HeldOut],
+    transfer: dict[str, list[float | None]],
+    floor: float,
 ) -> Finding:
     """Each source in turn is left out of choosing and fitting the probe, and then scored; one that
     lacks a class is ranked against whole sources that are left out with it. Every 95% interval
@@ -106,7 +143,9 @@ def test_held_out_sources(
     by_source = {tests[i][0].source: (tests[i][0], intervals[i]) for i in lowest_last}
     rows = [by_source[name] for name in dict.fromkeys(each.source for each in held_out_sources)]
     evidence: SourcesEvidence = {
-        "sources": [each.source for each, _ in rows],
+        "sources": list(transfer),
+        "matrix": list(transfer.values()),
+        "tested_sources": [each.source for each, _ in rows],
         "auroc": [interval.estimate for _, interval in rows],
         "interval": [interval.bounds for _, interval in rows],
         "layer": [each.site.layer for each, _ in rows],
@@ -133,9 +172,13 @@ def test_held_out_sources(
         "",
         [Series.of_estimates(evidence["auroc"], evidence["interval"])],
         [Level("claimed", floor, axis="x")],
-        y_names=evidence["sources"],
+        y_names=evidence["tested_sources"],
     )
-    return decision.finding(sample, reason, evidence, advice, chart)
+    about, names = "A probe fitted on one source alone, scored on each.", evidence["sources"]
+    heat = Chart(
+        about, "scored on", "fitted on", [], x_names=names, y_names=names, grid=evidence["matrix"]
+    )
+    return decision.finding(sample, reason, evidence, advice, [chart, heat])
 
 
 def _better_layer(held: HeldOut, contrast: Contrast, floor: float) -> str:

@@ -62,7 +62,7 @@ def load_dataset(
     in_memory: Mapping[str, Any] | None = None,
 ) -> Dataset:
     dataset = Dataset(is_sampled=any(source.sample for source in study.data))
-    positions = [claim.position for claim in study.claims.values()]
+    positions = [position for claim in study.claims.values() for position in claim.positions()]
     cues = [position.column for position in positions if isinstance(position, InColumn)]
     for source in study.data:
         text = source.text or ("text" if study.model and not source.pair else None)

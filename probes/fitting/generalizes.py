@@ -1,6 +1,7 @@
 """Leave a source out: a probe is chosen and fitted without it, then scored on it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -12,7 +13,7 @@ from probegate.probes.data.activations import View
 from probegate.probes.data.sample import Sample
 from probegate.probes.data.splits import MAX_FOLDS, MIN_FOLDS, UNSCORED, Split
 from probegate.probes.errors import TooLittleData
-from probegate.probes.fitting.readers import Reader, view_reader
+from probegate.probes.fitting.readers import Reader, best_reader, view_reader
 from probegate.probes.fitting.sweep import ProbeSetup, scored_by
 from probegate.probes.store.store import Store
 from probegate.probes.study.sites import Site
@@ -39,12 +40,14 @@ class HeldOut:
 
 def hold_out_each(
     names: Sequence[str],
+    train: Sequence[str] | None,
     source_of_row: np.ndarray,
     originals: Ints,
     setup: ProbeSetup,
     views: Sequence[View],
     store: Store,
 ) -> list[HeldOut]:
+    """Without `train`, all the sources that are not held out train."""
     sources, groups = source_of_row[setup.sample.rows], setup.sample.groups
     for name in np.setdiff1d(source_of_row, sources).tolist():
         raise TooLittleData(
@@ -54,17 +57,59 @@ def hold_out_each(
 
     def hold_out(name: str, partners: list[str]) -> HeldOut:
         held, rows = np.isin(sources, [name, *partners]), int((sources == name).sum())
-        without, within = _leave_out(setup, held, name), setup.within(np.flatnonzero(~held))
-        training = [replace(view, rows=within.sample.rows) for view in views]
-        merit = store.measure_each("sources", within.aurocs, training)[..., 0]
-        best, setting = np.unravel_index(merit.round(9).argmax(), merit.shape)
-        chosen, without = views[int(best)], without.with_C(int(setting))
+        training = np.isin(sources, train) if train else ~held
+        without = _leave_out(setup, held, training, name)
+        chosen, setting = _choice(setup, training, views, store)
+        without = without.with_C(setting)
         read = partial(_carried_reader, without, store)
-        counts = rows, int(held.sum()) - rows, int(np.isin(groups[~held], groups[held]).sum())
+        counts = rows, int(held.sum()) - rows, int(np.isin(groups[training], groups[held]).sum())
         return HeldOut(name, partners, *counts, without, chosen.site, read(chosen), views, read)
 
-    partners = partial(_partners_for, sample=setup.sample, sources=sources, originals=originals)
-    return [hold_out(name, each) for name in names for each in partners(name)]
+    context = setup.sample, sources, originals, train or ()
+    return [hold_out(name, each) for name in names for each in _partners_for(name, *context)]
+
+
+def transfer_matrix(
+    names: Sequence[str],
+    sources: np.ndarray,
+    setup: ProbeSetup,
+    views: Sequence[View],
+    store: Store,
+) -> list[list[float | None]]:
+    """[i][j] is the score on source j of a probe chosen and fitted on source i alone.
+
+    The diagonal is cross-validated. A source that lacks a class gives None.
+    """
+
+    def score(fitted_on: str, scored_on: str) -> float | None:
+        training, held = sources == fitted_on, sources == scored_on
+        with suppress(TooLittleData):
+            if fitted_on == scored_on:
+                within, own = _within(setup, training, views)
+                return float(within.auroc(best_reader("", within, own, store).scores))
+            without = _leave_out(setup, held, training, scored_on)
+            view, setting = _choice(setup, training, views, store)
+            return float(
+                without.auroc(_carried_reader(without.with_C(setting), store, view).scores)
+            )
+        return None
+
+    return [[score(first, second) for second in names] for first in names]
+
+
+def _within(setup: ProbeSetup, rows: Bools, views: Sequence[View]) -> tuple[ProbeSetup, list[View]]:
+    within = setup.within(np.flatnonzero(rows))
+    return within, [replace(view, rows=within.sample.rows) for view in views]
+
+
+def _choice(
+    setup: ProbeSetup, rows: Bools, views: Sequence[View], store: Store
+) -> tuple[View, int]:
+    """The view and the value of C that do best within these rows."""
+    within, own = _within(setup, rows, views)
+    merit = store.measure_each("sources", within.aurocs, own)[..., 0]
+    best, setting = np.unravel_index(merit.round(9).argmax(), merit.shape)
+    return views[int(best)], int(setting)
 
 
 def _carried_reader(setup: ProbeSetup, store: Store, view: View) -> Reader:
@@ -73,7 +118,7 @@ def _carried_reader(setup: ProbeSetup, store: Store, view: View) -> Reader:
 
 
 def _partners_for(
-    name: str, sample: Sample, sources: np.ndarray, originals: Ints
+    name: str, sample: Sample, sources: np.ndarray, originals: Ints, train: Sequence[str]
 ) -> list[list[str]]:
     """The sets of other sources that can be held out together with this one.
 
@@ -92,7 +137,7 @@ def _partners_for(
         pairs = np.unique([sample.class_of_row[rows], sample.groups[rows]], axis=1)
         return np.bincount(pairs[0], minlength=len(sample.classes))[: len(sample.classes)]
 
-    names = sorted(set(sources.tolist()) - {name})
+    names = sorted(set(sources.tolist()) - {name, *train})
     names = [other for other in names if other > name] + [other for other in names if other < name]
 
     def complete(held: list[str], others: Sequence[str]) -> Iterator[list[str]]:
@@ -115,8 +160,8 @@ def _partners_for(
     )
 
 
-def _leave_out(setup: ProbeSetup, held: Bools, name: str) -> ProbeSetup:
-    split = _split_without(setup.sample, held, setup.seed)
+def _leave_out(setup: ProbeSetup, held: Bools, training: Bools, name: str) -> ProbeSetup:
+    split = _split_without(setup.sample, held, training, setup.seed)
     for rows, where in [(held, "in"), *((rows, "without") for rows in split.trainings)]:
         try:
             if not rows.any():
@@ -127,13 +172,13 @@ def _leave_out(setup: ProbeSetup, held: Bools, name: str) -> ProbeSetup:
     return replace(setup, sample=replace(setup.sample, regions=None), split=split)
 
 
-def _split_without(sample: Sample, held: Bools, seed: int) -> Split:
+def _split_without(sample: Sample, held: Bools, training: Bools, seed: int) -> Split:
     """No held row ever trains.
 
     Where other sources share items with the held ones, as a statement's negation does, the items
     are dealt into folds. Each fold is scored by a probe that saw the other folds' items only.
     """
-    is_shared = np.isin(sample.groups[~held], sample.groups[held]).any()
+    is_shared = np.isin(sample.groups[training], sample.groups[held]).any()
     count = MAX_FOLDS if is_shared else 1
     outer = np.full(len(held), UNSCORED)
     outer[held] = sample.subset(np.flatnonzero(held)).deal([1 / count] * count, seed)
@@ -141,7 +186,7 @@ def _split_without(sample: Sample, held: Bools, seed: int) -> Split:
     return Split(
         scheme="leave one source out",
         folds=np.where(held, outer, count),
-        trainings=np.array(trainings) & ~held,
+        trainings=np.array(trainings) & training,
         tested_folds=range(count),
         outer=outer,
         inner=np.empty((0, len(held)), dtype=np.int64),

@@ -18,7 +18,9 @@ def growth_to_settle(interval: Interval, threshold: float) -> float:
     return (half_width / distance) ** 2 if distance else math.inf
 
 
-def more_data_advice(interval: Interval, threshold: float, units: int, what: str) -> str:
+def more_data_advice(
+    interval: Interval, threshold: float, units: int, what: str, is_ceiling: bool = False
+) -> str:
     factor = growth_to_settle(interval, threshold)
     if factor > _HOPELESS_FACTOR:
         return (
@@ -26,7 +28,7 @@ def more_data_advice(interval: Interval, threshold: float, units: int, what: str
             f"{what} would be needed to settle it."
         )
     extra = max(5, math.ceil(units * (factor - 1) / 5) * 5)
-    way = "" if interval.estimate > threshold else ", against the claim"
+    way = "" if (interval.estimate > threshold) != is_ceiling else ", against the claim"
     return (
         f"About {extra} more {what}, beside the {units} there are, would probably settle it{way}."
     )

@@ -46,6 +46,7 @@ class Claim(Section, ABC):
     kind: str
     statement: str = ""
     expect: Literal["pass", "fail"] = "pass"
+    variants: Annotated[tuple[str, ...], Field(min_length=1)] | None = None  # default: each one
     position: Position = "last"
     probe: str = "logistic"
     C: Costs = (0.01, 1.0)
@@ -64,6 +65,16 @@ class Claim(Section, ABC):
     @property
     def has_given_probe(self) -> bool:
         return self.takes_weights and self.probe.endswith((".npy", ".safetensors"))
+
+    def other_variants(self) -> list[str]:
+        """Those whose activations it reads, beside its own."""
+        return []
+
+    def runs_under(self, variant: str) -> bool:
+        return variant in (self.variants or [variant]) and variant not in self.other_variants()
+
+    def positions(self) -> list[Position]:
+        return [self.position]
 
     def input_files(self) -> list[str]:
         """Arrays that the claim reads. A report verifies only while they are unchanged."""

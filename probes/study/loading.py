@@ -5,7 +5,7 @@ import json
 import os
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any, get_args
@@ -45,6 +45,7 @@ class LoadedStudy:
     written: dict[str, Any]  # the keys that the study itself sets
     extensions: Sequence[ModuleType]
     in_memory: dict[str, Any]  # arrays, tables and a model, by the names that stand for them
+    variant: str | None = None
 
     @property
     def title(self) -> str:
@@ -54,12 +55,35 @@ class LoadedStudy:
     def name(self) -> str:
         return study_name(Path(self.title))
 
+    def claims(self) -> dict[str, Claim]:
+        """Those that run under this variant."""
+        claims = self.study.claims.items()
+        return {n: c for n, c in claims if self.variant is None or c.runs_under(self.variant)}
+
     def settings(self) -> dict[str, Any]:
         """Every key with its default filled in, and no credential in any address."""
         settings = self.study.model_dump(mode="json")
         for source in settings["data"]:
             source["path"] = public_name(source["path"])
         return settings
+
+
+def variants_of(file: LoadedStudy) -> dict[str | None, LoadedStudy]:
+    """The study as each variant changes it. One without variants stands under None."""
+    found: dict[str | None, LoadedStudy] = {}
+    for name, variant in file.study.variants.items():
+        changes = variant.model_dump(exclude_unset=True, exclude_none=True)
+        if (model := file.written.get("model")) is not None:
+            pinned = {"revision"} if "name" in variant.model else set()  # it is the other model's
+            changes["model"] = {k: v for k, v in model.items() if k not in pinned} | variant.model
+        written, schema = file.written | changes, type(file.study)
+        try:
+            study = schema.model_validate(written)
+        except ValidationError as error:
+            problem = _explain_all(error.errors(), schema)
+            raise StudyError(f"{file.title}: variants.{name}: {problem}") from error
+        found[name] = replace(file, study=study, written=written, variant=name)
+    return found or {None: file}
 
 
 def study_name(path: Path) -> str:

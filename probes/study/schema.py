@@ -7,13 +7,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, StrictBool, StrictFloat, StrictInt, create_model, model_validator
 
-from probegate.probes.errors import StudyError
+from probegate.probes.errors import StudyError, nearest
 from probegate.probes.study.claims import Claim, Count, FlipClaim, NewTokens, SteeringClaim
 from probegate.probes.study.sites import Section
 from probegate.probes.study.template import Template
 
 Text = Annotated[str, Field(min_length=1)]
 Label = StrictBool | StrictInt | StrictFloat | str
+Seed = Annotated[StrictInt, Field(ge=0, lt=1 << 32)]
 ClaimName = Annotated[str, Field(pattern=r"^[\w-]+$")]
 
 
@@ -78,14 +79,21 @@ class LabelsSection(Section):
         return () if self.positive is None else (self.positive,)
 
 
+class Variant(Section):
+    model: dict[str, Any] = Field(default_factory=dict)  # keys that replace those of [model]
+    activations: ActivationsSection | None = None
+    seed: Seed | None = None
+
+
 class Study(Section):
     marks: tuple[Annotated[str, Field(pattern=r"^[A-Za-z]\w*$")], ...] = ()
     extensions: tuple[Text, ...] = ()  # Python files that add kinds of claim and probes
-    seed: StrictInt = Field(default=0, ge=0, lt=1 << 32)
+    seed: Seed = 0
     model: ModelSection | None = None
     activations: ActivationsSection | None = None
     data: tuple[DataSection, ...] = Field(min_length=1)
     labels: LabelsSection = LabelsSection()
+    variants: dict[ClaimName, Variant] = Field(default_factory=dict)
     claims: dict[ClaimName, Claim]  # `with_kinds` narrows it
 
     @model_validator(mode="before")
@@ -120,12 +128,20 @@ class Study(Section):
             raise ValueError('labels.judge needs behaviour = "refusal"')
         if len({source.covariates for source in self.data}) > 1:
             raise ValueError("every [[data]] table must list the same covariates")
+        for name, variant in self.variants.items():
+            if variant.activations if self.model else variant.model:
+                raise ValueError(f"variants.{name}: it can only change a table that the study has")
         for name, claim in self.claims.items():
-            if self.model is None and claim.position != "last":
+            for wanted in {*(claim.variants or ()), *claim.other_variants()} - set(self.variants):
+                known = nearest(wanted, self.variants) if self.variants else "The study has none."
+                raise ValueError(f"claims.{name}: there is no variant {wanted!r}. {known}")
+            if self.variants and not any(map(claim.runs_under, self.variants)):
+                raise ValueError(f"claims.{name}: it needs a variant other than its rival")
+            if self.model is None and any(position != "last" for position in claim.positions()):
                 raise ValueError(f"claims.{name}.position needs a [model]")
             if self.model is None and isinstance(claim, SteeringClaim):
                 raise ValueError(f"claims.{name}: a claim of kind {claim.kind!r} needs a [model]")
-            if claim.position == "divergence" and not all(source.pair for source in self.data):
+            if "divergence" in claim.positions() and not all(source.pair for source in self.data):
                 raise ValueError(f"claims.{name}.position needs pair in every [[data]] table")
             if isinstance(claim, SteeringClaim) and any(
                 s.answer or (s.pair and s.text) for s in self.data

@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 
 from tests.calibration.array_scenarios import SCENARIOS, Scenario
+from tests.calibration.comparison_scenarios import COMPARISON_SCENARIOS
 from tests.calibration.harness import rates, run_once
 from tests.calibration.model_scenarios import MODEL_SCENARIOS
-from tests.calibration.sceptic_scenarios import SCEPTIC_SCENARIOS
+from tests.calibration.sceptic_scenarios import SCEPTIC_SCENARIOS, ScepticScenario
 
 MOST_FALSE_PASSES = {"none": 0.01, "boundary": 0.05}
 MOST_WRONG_REFUTATIONS = 0.05
@@ -16,7 +17,7 @@ MOST_WRONG_REFUTATIONS = 0.05
 
 def cases(runs_on_arrays, runs_on_models, runs_of_sceptic):
     plan = [(s, runs_on_arrays) for s in SCENARIOS] + [(s, runs_on_models) for s in MODEL_SCENARIOS]
-    plan += [(s, runs_of_sceptic) for s in SCEPTIC_SCENARIOS]
+    plan += [(s, runs_of_sceptic) for s in SCEPTIC_SCENARIOS + COMPARISON_SCENARIOS]
     real = [pytest.mark.download, pytest.mark.xdist_group("real activations")]
     return [
         pytest.param(s, runs, id=s.id, marks=real if getattr(s, "needs_model", False) else [])
@@ -27,7 +28,7 @@ def cases(runs_on_arrays, runs_on_models, runs_of_sceptic):
 @pytest.mark.calibration
 @pytest.mark.parametrize(("scenario", "runs"), cases(1000, 100, 100))
 def test_error_rates(scenario, runs, record_property):
-    has_source_rule = scenario not in SCEPTIC_SCENARIOS
+    has_source_rule = not isinstance(scenario, ScepticScenario)
     found = rates(scenario, runs, has_source_rule)
     cells = [f"`{scenario.kind}`", scenario.truth, scenario.name, f"{scenario.n:,}", f"{runs:,}"]
     cells += [f"{found['pass']:.1%}", f"{found['fail']:.1%}"]

@@ -1,0 +1,166 @@
+"""`monitors`: the probe catches enough positive rows, with few enough false alarms."""
+
+import math
+from typing import ClassVar, Literal
+
+import numpy as np
+from pydantic import Field
+from scipy.special import ndtr, ndtri
+
+from probegate.checks.common import probe_checks
+from probegate.fixtures.scope import fixture
+from probegate.probes.arrays import Bools
+from probegate.probes.data.activations import View
+from probegate.probes.data.dataset import Dataset
+from probegate.probes.data.targets import Targets
+from probegate.probes.errors import StudyError, TooLittleData, nearest
+from probegate.probes.fitting.monitors import Alarms, raise_alarms, without_control
+from probegate.probes.fitting.readers import Contrast, Reader
+from probegate.probes.fitting.sweep import ProbeSetup
+from probegate.probes.records import Chart, Controlled, Level, Series
+from probegate.probes.statistics.advice import more_data_advice
+from probegate.probes.statistics.intervals import TAIL
+from probegate.probes.statistics.rates import rate_interval
+from probegate.probes.store.store import Store
+from probegate.probes.study.claims import Check, ProbeClaim
+from probegate.probes.study.schema import Study
+from probegate.probes.study.sentences import reading
+from probegate.probes.verdicts import Finding
+
+_TAIL = 0.05  # one-sided: both rates must hold, so no allowance is due for their number
+
+
+class Monitors(ProbeClaim):
+    kind: Literal["monitors"]
+    min_recall: float = Field(gt=0, lt=1)
+    max_false_positives: float = Field(default=0.01, gt=0, lt=0.5)
+    control: str | None = None  # default: the negative rows
+    split: Literal["cross_validation"] = "cross_validation"  # so that every control row counts
+    validated: ClassVar[tuple[str, ...]] = ("control_rows",)
+
+    def checks(self, study: Study) -> list[Check]:
+        return [*probe_checks(study), test_alarm_rates]
+
+    def sentence(self, study: Study, probe: str) -> str:
+        where = f"the negative rows of {self.control!r}" if self.control else "negative rows"
+        return (
+            f"{reading(study, self, probe)}, and at a threshold set on other rows flags over "
+            f"{100 * self.min_recall:g}% of positive rows and under "
+            f"{100 * self.max_false_positives:g}% of {where}"
+        )
+
+
+@fixture
+def control_rows(claim: Monitors, dataset: Dataset, column_targets: Targets | None) -> Bools:
+    """Which rows of the data lie in the control source; all, if the claim names none."""
+    if column_targets is not None:
+        column_targets.require_sign("a monitor")
+    sources = [example.source for example in dataset.examples]
+    if claim.control is not None and claim.control not in sources:
+        known = dict.fromkeys(sources)
+        raise StudyError(f"there is no source {claim.control!r}. {nearest(claim.control, known)}")
+    return np.array([claim.control in (None, source) for source in sources])
+
+
+@fixture
+def alarms(
+    claim: Monitors, control_rows: Bools, setup: ProbeSetup, views: list[View], store: Store
+) -> Alarms:
+    """How far each positive group and each control group lies above its threshold."""
+    is_control = control_rows[setup.sample.rows] & (setup.sample.targets[0] == 0)
+    if claim.control is not None:
+        try:
+            setup = without_control(setup, is_control)
+        except TooLittleData:
+            raise TooLittleData(
+                f"No probe trains on the control, {claim.control!r}, and too few other rows are "
+                "negative. Add negative rows in another source, or leave control out."
+            ) from None
+    sweep = store.measure_each("probes", setup.sweep, views)
+    return raise_alarms(setup, sweep, is_control, claim.min_recall, claim.max_false_positives)
+
+
+class AlarmEvidence(Controlled):
+    recall: float
+    recall_interval: list[float]
+    false_positive_rate: float
+    false_positive_rate_interval: list[float]
+    threshold: float
+    thresholds_by_fold: list[float]
+    positive_groups: int
+    control_groups: int
+
+
+def test_alarm_rates(claim: Monitors, alarms: Alarms, reader: Reader, overall: Contrast) -> Finding:
+    """Each fold's probe and threshold come from the other folds, and no probe trains on a named
+    control. One row counts for each group. By exact one-sided 95% bounds, recall is above
+    min_recall and false alarms are below max_false_positives. The check fails if no threshold
+    could meet both, and the probe is not merely too weak for the data."""
+    recall, false = (rate_interval(each > 0, _TAIL) for each in (alarms.positives, alarms.controls))
+    most, n_controls = claim.max_false_positives, len(alarms.controls)
+    evidence = AlarmEvidence(
+        recall=recall.estimate,
+        recall_interval=recall.bounds,
+        false_positive_rate=false.estimate,
+        false_positive_rate_interval=false.bounds,
+        threshold=float(np.median(alarms.thresholds)),
+        thresholds_by_fold=alarms.thresholds,
+        positive_groups=len(alarms.positives),
+        control_groups=n_controls,
+    )
+    reason = (
+        f"Recall is {recall} in {len(alarms.positives):,} groups, where over {claim.min_recall:g} "
+        f"is claimed, and false alarms are {false} in {n_controls:,}, where under {most:g} is."
+    )
+    chart = _figure(claim, alarms)
+    if recall.lower > claim.min_recall and false.upper < most:
+        return Finding("pass", reason, evidence, chart=chart)
+    fewest = math.ceil(math.log(_TAIL) / math.log(1 - most))
+    if (best := _best_recall(alarms, most)) < claim.min_recall:
+        reason += f" No threshold with so few false alarms has a recall above {best:.3f}."
+        # The AUROC that gives the claimed rates, if both classes' scores are normal.
+        needed = float(ndtr((ndtri(claim.min_recall) - ndtri(most)) / np.sqrt(2)))
+        control = overall.control_below(reader, needed, TAIL)
+        if overall.score(reader).lower > needed:  # it is strong enough, and still raises alarms
+            return Finding("fail", reason, evidence, "Lower min_recall, or drop the claim.", chart)
+        evidence["positive_control"], reason = control.evidence(), f"{reason} {control}"
+        if control.found:
+            return Finding("fail", reason, evidence, "Lower min_recall, or drop the claim.", chart)
+        advice = "A probe fitted on more examples might do it. Add some, or lower min_recall."
+    elif n_controls < fewest:
+        advice = (
+            f"It takes {fewest:,} control groups to show {most:g}, even if none raises an alarm."
+        )
+    elif false.upper >= most:
+        advice = more_data_advice(false, most, n_controls, "control groups", is_ceiling=True)
+    else:
+        advice = more_data_advice(
+            recall, claim.min_recall, len(alarms.positives), "positive groups"
+        )
+    return Finding("inconclusive", reason, evidence, advice, chart)
+
+
+def _best_recall(alarms: Alarms, most: float) -> float:
+    """An upper bound, at the lowest threshold that the control rows do not rule out."""
+    for threshold in np.sort(alarms.controls)[::-1]:
+        if rate_interval(alarms.controls >= threshold, TAIL).lower > most:
+            return rate_interval(alarms.positives > threshold, TAIL).upper
+    return 1.0
+
+
+def _figure(claim: Monitors, alarms: Alarms) -> Chart:
+    rates = np.geomspace(min(1 / len(alarms.controls), claim.max_false_positives) / 2, 1, 60)
+    recalls = (alarms.positives > np.quantile(alarms.controls, 1 - rates)[:, None]).mean(axis=1)
+    used = [max((alarms.controls > 0).mean(), rates[0])], [(alarms.positives > 0).mean()]
+    return Chart(
+        "Recall against false alarms, as the threshold moves.",
+        "share of control groups that raise an alarm",
+        "recall",
+        [
+            Series("any threshold", rates, recalls, "-"),
+            Series("the one used", *used, "D", "second"),
+        ],
+        [Level("claimed", claim.min_recall), Level("", claim.max_false_positives, axis="x")],
+        limits=(None, (0, 1.02)),
+        log_x=True,
+    )
