@@ -115,7 +115,7 @@ def beat_rivals(probe: Reader, contrasts: Sequence[Contrast], rivals: Sequence[R
     decision = Decision(verdict, contrast, leads[worst], rival.margin)
     if verdict is Verdict.FAIL:
         decision = _refutation(decision, probe, _control_of_probe(probe, contrast, rival, tail))
-    elif verdict is Verdict.PASS:
+    elif verdict is Verdict.PASS and any(v.recovery for each in rivals for v in each.reader.views):
         decision = decision.subject_to(_control_of_rivals(probe, matches))
     first = worst - worst % len(rivals)
     scores = [float(contrast.draws(each.reader)[0]) for each in rivals]

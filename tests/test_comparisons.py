@@ -166,7 +166,8 @@ def test_a_monitors_bounds_are_exact_and_its_threshold_ignores_the_tested_rows(t
     claim = first_claim(study)
     found = check_of(claim, "alarm_rates")["evidence"]
     assert claim["verdict"] == "pass"
-    assert 590 < (groups := found["control_groups"]) <= 600
+    groups = found["control_groups"]
+    assert 590 < groups <= 600
     alarms = binomtest(round(groups * found["false_positive_rate"]), groups).proportion_ci(0.9)
     assert found["false_positive_rate_interval"] == pytest.approx(list(alarms), abs=1e-6)
     fixtures = fixtures_of(study)
@@ -176,7 +177,7 @@ def test_a_monitors_bounds_are_exact_and_its_threshold_ignores_the_tested_rows(t
     np.save(tmp_path / "acts.npy", values)
     again = fixtures_of(study)
     again._values |= {"setup": setup, "sample": setup.sample}
-    before, after = fixtures["alarms"].thresholds, again["alarms"].thresholds
+    before, after = fixtures["alarms_by_site"][0].thresholds, again["alarms_by_site"][0].thresholds
     assert [old == new for old, new in zip(before, after, strict=True)] == [True] + [False] * 4
 
 

@@ -151,6 +151,9 @@ def test_a_sample_is_seeded_and_keeps_each_row_with_its_activations(suffix):
 def test_several_values_can_be_positive():
     ratings = [0, 1.0, "2", 3, 4, 5, constant_label(True, [0, 1]), constant_label(False, [0, 1])]
     assert encode_targets(ratings, [0, 1], "").by_row().tolist() == [1, 1, 0, 0, 0, 0, 1, 0]
+    for positive in ([0], [1], [2]):
+        both = [constant_label(True, positive), constant_label(False, positive), 0, 1, 2]
+        assert encode_targets(both, positive, "").by_row().tolist()[:2] == [1, 0]
     assert encode_targets(["a", "B", "c"], ["A", "b"], "").classes == ("c", "a or b")
     with pytest.raises(StudyError, match="no row is '7'"):
         encode_targets(ratings, [0, 7], "")
@@ -181,6 +184,8 @@ def test_answers_to_one_prompt_cannot_pass_on_what_the_prompt_shows():
     study = {"activations": array[order], "data": [table], "claims": CLAIMS}
     assert fixtures_of(study)["sample"].groups.max() == 19
     assert not probegate.run(study).green
+    files = [table | {"rows": pd.DataFrame(rows).iloc[turn::10]} for turn in range(10)]
+    assert len({example.group for example in examples(*files)} - {None}) == 20
 
 
 def test_verify_follows_records_and_samples(tmp_path):
@@ -204,6 +209,13 @@ def test_a_dict_gives_the_files_results(tmp_path):
     for array in (values, torch.tensor(values, requires_grad=True)):
         found = probegate.run({"activations": array, "data": data, "claims": CLAIMS})
         assert found.claims[0].checks == expected
+
+
+def test_a_variant_may_have_an_array_of_its_own():
+    values, labels = planted_arrays()
+    study = {"activations": values, "data": [{"rows": pd.DataFrame({"y": labels}), "label": "y"}]}
+    study |= {"variants": {"all": {}, "first": {"activations": values[:1]}}, "claims": CLAIMS}
+    assert [claim.green for claim in probegate.run(study).claims] == [True, False]
 
 
 def test_a_model_in_memory_is_run_as_it_is_and_left_as_it_was(tmp_path, tiny_llama, private_cache):

@@ -51,10 +51,11 @@ class Generalizes(ProbeClaim):
     def sentence(self, study: Study, probe: str) -> str:
         named = self.test or self.sources
         which = listed(map(repr, named)) if named else f"each {'other ' * bool(self.train)}source"
+        pooled = " of all sources together" * bool(named or self.train)
         when = "it is left out of training"
         if self.train:
             when = f"the probe is fitted on {listed(map(repr, self.train))} alone"
-        return f"{reading(study, self, probe)}, also on {which} when {when}"
+        return f"{reading(study, self, probe)}{pooled}, also on {which} when {when}"
 
 
 @fixture

@@ -12,6 +12,7 @@ from probegate.fixtures.scope import fixture
 from probegate.probes.arrays import Bools
 from probegate.probes.data.activations import View
 from probegate.probes.data.dataset import Dataset
+from probegate.probes.data.sample import Sample
 from probegate.probes.data.targets import Targets
 from probegate.probes.errors import StudyError, TooLittleData, nearest
 from probegate.probes.fitting.monitors import Alarms, raise_alarms, without_control
@@ -46,7 +47,7 @@ class Monitors(ProbeClaim):
         return (
             f"{reading(study, self, probe)}, and at a threshold set on other rows flags over "
             f"{100 * self.min_recall:g}% of positive rows and under "
-            f"{100 * self.max_false_positives:g}% of {where}"
+            f"{100 * self.max_false_positives:g}% of {where}, counting one row of each group"
         )
 
 
@@ -63,10 +64,10 @@ def control_rows(claim: Monitors, dataset: Dataset, column_targets: Targets | No
 
 
 @fixture
-def alarms(
+def alarms_by_site(
     claim: Monitors, control_rows: Bools, setup: ProbeSetup, views: list[View], store: Store
-) -> Alarms:
-    """How far each positive group and each control group lies above its threshold."""
+) -> list[Alarms]:
+    """How far each group lies above its threshold: for the chosen site, and then for each site."""
     is_control = control_rows[setup.sample.rows] & (setup.sample.targets[0] == 0)
     if claim.control is not None:
         try:
@@ -77,7 +78,8 @@ def alarms(
                 "negative. Add negative rows in another source, or leave control out."
             ) from None
     sweep = store.measure_each("probes", setup.sweep, views)
-    return raise_alarms(setup, sweep, is_control, claim.min_recall, claim.max_false_positives)
+    parts, rates = [sweep, *sweep[:, None]], (claim.min_recall, claim.max_false_positives)
+    return [raise_alarms(setup, part, is_control, *rates) for part in parts]
 
 
 class AlarmEvidence(Controlled):
@@ -91,11 +93,14 @@ class AlarmEvidence(Controlled):
     control_groups: int
 
 
-def test_alarm_rates(claim: Monitors, alarms: Alarms, reader: Reader, overall: Contrast) -> Finding:
+def test_alarm_rates(
+    claim: Monitors, sample: Sample, alarms_by_site: list[Alarms], reader: Reader, overall: Contrast
+) -> Finding:
     """Each fold's probe and threshold come from the other folds, and no probe trains on a named
     control. One row counts for each group. By exact one-sided 95% bounds, recall is above
-    min_recall and false alarms are below max_false_positives. The check fails if no threshold
-    could meet both, and the probe is not merely too weak for the data."""
+    min_recall and false alarms are below max_false_positives. The check fails if no layer and
+    threshold could meet both, and the probe is not merely too weak for the data."""
+    alarms = alarms_by_site[0]
     recall, false = (rate_interval(each > 0, _TAIL) for each in (alarms.positives, alarms.controls))
     most, n_controls = claim.max_false_positives, len(alarms.controls)
     evidence = AlarmEvidence(
@@ -116,8 +121,10 @@ def test_alarm_rates(claim: Monitors, alarms: Alarms, reader: Reader, overall: C
     if recall.lower > claim.min_recall and false.upper < most:
         return Finding("pass", reason, evidence, chart=chart)
     fewest = math.ceil(math.log(_TAIL) / math.log(1 - most))
-    if (best := _best_recall(alarms, most)) < claim.min_recall:
-        reason += f" No threshold with so few false alarms has a recall above {best:.3f}."
+    if (best := max(_best_recall(each, most) for each in alarms_by_site)) < claim.min_recall:
+        reason += (
+            f" No threshold with so few false alarms has a recall above {best:.3f}, at any layer."
+        )
         # The AUROC that gives the claimed rates, if both classes' scores are normal.
         needed = float(ndtr((ndtri(claim.min_recall) - ndtri(most)) / np.sqrt(2)))
         control = overall.control_below(reader, needed, TAIL)
@@ -131,13 +138,15 @@ def test_alarm_rates(claim: Monitors, alarms: Alarms, reader: Reader, overall: C
         advice = (
             f"It takes {fewest:,} control groups to show {most:g}, even if none raises an alarm."
         )
+    elif recall.upper < claim.min_recall or false.lower > most:
+        advice = "The layer and threshold that other rows chose fall short. Try naming one layer."
     elif false.upper >= most:
         advice = more_data_advice(false, most, n_controls, "control groups", is_ceiling=True)
     else:
         advice = more_data_advice(
             recall, claim.min_recall, len(alarms.positives), "positive groups"
         )
-    return Finding("inconclusive", reason, evidence, advice, chart)
+    return Finding("inconclusive", reason, evidence, advice + sample.hint, chart)
 
 
 def _best_recall(alarms: Alarms, most: float) -> float:

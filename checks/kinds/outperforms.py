@@ -15,6 +15,7 @@ from probegate.fixtures.scope import Scope, fixture
 from probegate.probes.data.dataset import Dataset
 from probegate.probes.data.sample import Sample
 from probegate.probes.errors import StudyError
+from probegate.probes.fitting.outliers import clipped, has_outliers
 from probegate.probes.fitting.readers import Contrast, Reader, best_reader
 from probegate.probes.fitting.sweep import ProbeSetup
 from probegate.probes.records import Chart, Controlled, Series
@@ -89,11 +90,21 @@ def rival_scope(
 
 
 @fixture
-def rival_reader(rival_scope: Scope, setup: ProbeSetup, store: Store) -> Reader:
-    """The rival's best probe, on the claim's own rows, labels and folds."""
-    source, probe = rival_scope.get(study.activation_source), rival_scope.get(probing.probe)
+def rival_readers(
+    claim: Outperforms, rival_scope: Scope, setup: ProbeSetup, store: Store
+) -> list[Reader]:
+    """The rival's best probe, on the claim's own rows, labels and folds; and without outliers."""
+    source, keys = rival_scope.get(study.activation_source), claim.rival
     views = [source.view(site, setup.sample.rows) for site in rival_scope.get(probing.sites)]
-    return best_reader("the rival", replace(setup, probe=probe), views, store, " of the rival")
+    setup = replace(setup, probe=rival_scope.get(probing.probe))
+    found = best_reader("the rival", setup, views, store, " of the rival")
+    if not (keys.variant or keys.layers or keys.position):
+        # On the same activations, that the rival's probe finds less is the very claim.
+        return [replace(found, candidates=[replace(view, recovery=None) for view in found.views])]
+    if not any(store.measure("probes", has_outliers, view) for view in views):
+        return [found]
+    name = "the rival with its outliers clipped"
+    return [found, best_reader(name, setup, list(map(clipped, views)), store, f" of {name}")]
 
 
 def test_rival_capture(rival_scope: Scope) -> Finding:
@@ -115,7 +126,7 @@ def test_rival_probe(
     sample: Sample,
     sites: list[Site],
     reader: Reader,
-    rival_reader: Reader,
+    rival_readers: list[Reader],
     rival_scope: Scope,
     contrasts: list[Contrast],
     overall: Contrast,
@@ -123,9 +134,10 @@ def test_rival_probe(
     """The rival is fitted and chosen as the claim's probe is, on the same rows and folds. The
     paired 95% interval of the probe's gain over it lies above the margin. The check fails if it
     lies below. Either way, the side that reads less is credited with what its probe misses of a
-    planted effect."""
-    contest = beat_rivals(reader, contrasts, [Rival(rival_reader, claim.margin)])
-    decision, own, (theirs,) = contest.decision, contest.own_score, contest.scores
+    planted effect. A rival with wild values must also be beaten once they are clipped."""
+    contest = beat_rivals(reader, contrasts, [Rival(each, claim.margin) for each in rival_readers])
+    decision, own, theirs = contest.decision, contest.own_score, contest.scores[contest.closest]
+    rival_reader = rival_readers[contest.closest]
     gain = decision.interval
     evidence = RivalProbeEvidence(
         auroc=own,
@@ -135,8 +147,8 @@ def test_rival_probe(
         margin=claim.margin,
     )
     reason = (
-        f"{sample.metric}{decision.contrast.name} is {own:.3f}, and {theirs:.3f} for the rival: a "
-        f"gain of {gain}, where over {claim.margin:g} is claimed."
+        f"{sample.metric}{decision.contrast.name} is {own:.3f}, and {theirs:.3f} for "
+        f"{rival_reader.name}: a gain of {gain}, where over {claim.margin:g} is claimed."
     )
 
     def curve(side: Reader, where: list[Site]) -> tuple[list[int], list[float]]:

@@ -64,6 +64,7 @@ def load_dataset(
     dataset = Dataset(is_sampled=any(source.sample for source in study.data))
     positions = [position for claim in study.claims.values() for position in claim.positions()]
     cues = [position.column for position in positions if isinstance(position, InColumn)]
+    answered_rows: list[int] = []
     for source in study.data:
         text = source.text or ("text" if study.model and not source.pair else None)
         source = source.model_copy(update={"text": text})
@@ -92,11 +93,17 @@ def load_dataset(
             for number, row in zip(numbers, table.rows, strict=True)
             for example in _examples(row, first + sides * number, own, source, study, cues)
         ]
-        dataset.examples += _grouped_by_question(examples) if source.answer else examples
+        answered_rows += (
+            range(len(dataset.examples), len(dataset.examples) + len(examples))
+            if source.answer
+            else []
+        )
+        dataset.examples += examples
         sha256 = sha256 or hashlib.sha256(repr(table.rows).encode(errors="replace")).hexdigest()
         rows, used = sides * table.rows_in_file, len(examples)
         dataset.files.append(DataRecord(path=name, sha256=sha256, rows=rows, rows_used=used))
         _require_short_enough(dataset.examples)
+    _group_by_question(dataset.examples, answered_rows)
     places = [example.place for example in dataset.examples]
     for column in study.data[0].covariates:
         cells = [example.covariates[column] for example in dataset.examples]
@@ -178,16 +185,13 @@ def _examples(
     ]
 
 
-def _grouped_by_question(examples: list[Example]) -> list[Example]:
+def _group_by_question(examples: list[Example], rows: list[int]) -> None:
     """Answers to one prompt are not independent, unless it is the only prompt that there is."""
-    questions = [prompt_text((example.prompt or [])[:-1]) for example in examples]
-    counts = Counter(questions)
-    return [
-        replace(example, group=f"Question {question}")
-        if example.group is None and 1 < counts[question] < len(examples)
-        else example
-        for example, question in zip(examples, questions, strict=True)
-    ]
+    questions = {row: prompt_text((examples[row].prompt or [])[:-1]) for row in rows}
+    counts = Counter(questions.values())
+    for row, question in questions.items():
+        if examples[row].group is None and 1 < counts[question] < len(rows):
+            examples[row] = replace(examples[row], group=f"Question {question}")
 
 
 def _group_name(cell: Any) -> str:

@@ -51,12 +51,10 @@ def constant_label(label: bool | int | None, positives: Sequence[Any]) -> Any:
     """The label of a whole source, in the words that the other sources' columns use."""
     names = [_yes_or_no(_name(value)) for value in positives]
     is_word = any(_number(name) is None for name in names)
-    if (
-        names in ([], ["1"], ["0"])
-        or label not in (0, 1)
-        or not (is_word or isinstance(label, bool))
-    ):
+    if not names or label not in (0, 1) or not (is_word or isinstance(label, bool)):
         return label
+    if names == ["1"] or (names == ["0"] and isinstance(positives[0], str | bool)):
+        return int(label)  # `positive` names true or false itself
     return positives[0] if label else Negative(f"not {positives[0]}")
 
 

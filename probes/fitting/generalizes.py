@@ -56,8 +56,11 @@ def hold_out_each(
         )
 
     def hold_out(name: str, partners: list[str]) -> HeldOut:
-        held, rows = np.isin(sources, [name, *partners]), int((sources == name).sum())
-        training = np.isin(sources, train) if train else ~held
+        own, lent = sources == name, np.isin(sources, partners)
+        training, rows = np.isin(sources, train) if train else ~(own | lent), int(own.sum())
+        # A partner lends only the classes that the source lacks, or its own would be scored too.
+        lacking = np.flatnonzero(_units(setup.sample, own) < _LEAST_UNITS)
+        held = own | (lent & np.isin(setup.sample.class_of_row, lacking))
         without = _leave_out(setup, held, training, name)
         chosen, setting = _choice(setup, training, views, store)
         without = without.with_C(setting)
@@ -117,6 +120,12 @@ def _carried_reader(setup: ProbeSetup, store: Store, view: View) -> Reader:
     return view_reader(str(view.site), scored_by(sweep[0], setup.split.outer), setup, view, store)
 
 
+def _units(sample: Sample, rows: Bools) -> np.ndarray:
+    """How many groups among these rows hold each class."""
+    pairs = np.unique([sample.class_of_row[rows], sample.groups[rows]], axis=1)
+    return np.bincount(pairs[0], minlength=len(sample.classes))[: len(sample.classes)]
+
+
 def _partners_for(
     name: str, sample: Sample, sources: np.ndarray, originals: Ints, train: Sequence[str]
 ) -> list[list[str]]:
@@ -133,10 +142,7 @@ def _partners_for(
             "other sources, so it is no unseen source. Use sources that differ."
         )
 
-    def units(rows: Bools) -> np.ndarray:
-        pairs = np.unique([sample.class_of_row[rows], sample.groups[rows]], axis=1)
-        return np.bincount(pairs[0], minlength=len(sample.classes))[: len(sample.classes)]
-
+    units = partial(_units, sample)
     names = sorted(set(sources.tolist()) - {name, *train})
     names = [other for other in names if other > name] + [other for other in names if other < name]
 

@@ -29,37 +29,39 @@ def without_control(setup: ProbeSetup, is_control: Bools) -> ProbeSetup:
 def raise_alarms(
     setup: ProbeSetup, sweep: Floats, is_control: Bools, recall: float, false_positives: float
 ) -> Alarms:
-    """Each fold's threshold comes from held-out scores of the other folds."""
-    split, chosen, is_positive = setup.split, setup.select(sweep), setup.sample.targets[0] == 1
-    excess, thresholds = np.full(len(is_positive), np.nan), []
-    choices = zip(split.tested_folds, split.inner, chosen.views, chosen.settings, strict=True)
-    for fold, inner, view, setting in choices:
-        scores, known = scored_by(sweep[view, setting], inner)[0], inner != UNSCORED
-        high, low = scores[known & is_positive], scores[known & is_control]
-        if min(len(high), len(low)) < 2:
-            raise TooLittleData("There are too few positive or control rows to set a threshold.")
-        thresholds.append(_between(high, low, recall, false_positives))
-        tested = split.folds == fold
-        excess[tested] = (chosen.scores[0, tested] - thresholds[-1]) / max(low.std(), 1e-9)
-    order = random_stream(setup.seed, "alarms").permutation(len(excess))
-
-    def one_for_each_group(rows: Bools) -> Floats:
-        own = order[(rows & ~np.isnan(excess))[order]]
-        return np.asarray(excess[own[np.unique(setup.sample.groups[own], return_index=True)[1]]])
-
-    return Alarms(one_for_each_group(is_positive), one_for_each_group(is_control), thresholds)
-
-
-def _between(high: Floats, low: Floats, recall: float, false_positives: float) -> float:
-    """Between the highest threshold that gives the recall and the lowest that gives few alarms.
-
-    Each side's share of the room follows how uncertain its quantile is.
-    """
-    upper, lower = np.quantile(high, 1 - recall), np.quantile(low, 1 - false_positives)
-    errors = [_quantile_error(high, recall), _quantile_error(low, false_positives)]
-    return float(lower + (upper - lower) * errors[1] / max(sum(errors), 1e-30))
+    """Each fold's view, C and threshold come from held-out scores of the other folds."""
+    split, sample = setup.split, setup.sample
+    positives, controls = (
+        _one_for_each(setup, rows) for rows in (sample.targets[0] == 1, is_control)
+    )
+    candidates = sweep.reshape(-1, *sweep.shape[2:])
+    outer, excess, thresholds = (
+        scored_by(candidates, split.outer)[:, 0],
+        np.zeros(len(is_control)),
+        [],
+    )
+    for fold, inner in zip(split.tested_folds, split.inner, strict=True):
+        scores, known = scored_by(candidates, inner)[:, 0], inner != UNSCORED
+        high, low = scores[:, known & positives], scores[:, known & controls]
+        if min(high.shape[1], low.shape[1]) < 2:
+            raise TooLittleData("There are too few positive or control groups to set a threshold.")
+        lowest, highest = np.quantile(low, 1 - false_positives, 1), np.quantile(high, 1 - recall, 1)
+        errors = [_quantile_error(low, false_positives), _quantile_error(high, recall)]
+        # The room between the two limits, in their standard errors; each side gets its share.
+        room = (highest - lowest) / np.maximum(sum(errors), 1e-30)
+        best, tested = int(room.argmax()), split.folds == fold
+        thresholds.append(float(lowest[best] + room[best] * errors[0][best]))
+        excess[tested] = (outer[best, tested] - thresholds[-1]) / max(low[best].std(), 1e-9)
+    return Alarms(excess[positives], excess[controls], thresholds)
 
 
-def _quantile_error(scores: Floats, share: float) -> float:
+def _one_for_each(setup: ProbeSetup, rows: Bools) -> Bools:
+    """A random one of these rows for each group, or each region where the sample has those."""
+    order = random_stream(setup.seed, "alarms").permutation(np.flatnonzero(rows))
+    first = np.unique(setup.sample.wholes[order], return_index=True)[1]
+    return np.isin(np.arange(len(rows)), order[first])
+
+
+def _quantile_error(scores: Floats, share: float) -> Floats:
     density = np.exp(-(ndtri(share) ** 2) / 2)
-    return float(scores.std() * np.sqrt(share * (1 - share) / len(scores)) / density)
+    return np.asarray(scores.std(axis=1) * np.sqrt(share * (1 - share) / scores.shape[1]) / density)

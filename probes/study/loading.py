@@ -139,10 +139,19 @@ def _without_objects(source: Mapping[str, Any]) -> tuple[dict[str, Any], dict[st
         objects[name] = value
         return name
 
-    if not isinstance(array := keys.get("activations", {}), Mapping | str | os.PathLike):
+    def with_array_named(table: Any, name: str) -> Any:
+        array = table.get("activations", {}) if isinstance(table, Mapping) else {}
+        if isinstance(array, Mapping | str | os.PathLike):
+            return table
         array = array.detach().cpu().float() if hasattr(array, "detach") else array
         # A copy, which cannot change during the run.
-        keys["activations"] = {"path": named("an array in memory", np.asarray(array).copy())}
+        return {**table, "activations": {"path": named(name, np.asarray(array).copy())}}
+
+    keys = with_array_named(keys, "an array in memory")
+    if isinstance(variants := keys.get("variants"), Mapping):
+        keys["variants"] = {
+            n: with_array_named(v, f"the array of {n}") for n, v in variants.items()
+        }
     if "model" in keys:
         table = keys["model"] if isinstance(keys["model"], Mapping) else {"name": keys["model"]}
         match table.get("name"):

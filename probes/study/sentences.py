@@ -33,8 +33,9 @@ def _label(study: Study) -> str:
     name = f"the label {listed(map(repr, sorted(columns)))}" if columns else "each file's label"
     if all(source.pair for source in study.data):
         return "which side of its pair a row is"
-    positives = ", ".join(map(repr, study.labels.positives))
-    return name + f" ({positives} or not)" * bool(positives)
+    if len(positives := [repr(value) for value in study.labels.positives]) > 1:
+        return f"{name} ({listed(positives, 'or')}, against the rest)"
+    return name + "".join(f" ({value} or not)" for value in positives)
 
 
 def _site(position: Position) -> str:

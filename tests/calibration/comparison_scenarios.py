@@ -109,7 +109,50 @@ def carries_over(rng, n):
     return three_sources(rng, n, [0.9, 0.9, 0.9])
 
 
+def one_class_source_without_signal(rng, n):
+    """an all-positive source with no signal, beside easy ones"""
+    study = three_sources(rng, n, [0.99, 0.99, 0.5])
+    study.columns["label"][study.sources == 2] = 1
+    return study
+
+
+def one_class_source_beside_a_hard_one(rng, n):
+    """an easy all-positive source, whose partner's positives are hard"""
+    study = three_sources(rng, n, [0.97, 0.5, 0.5])
+    study.columns["label"][study.sources == 2] = 1
+    study.values[0, study.sources == 2, 0] += 3
+    return study
+
+
+def best_auroc_is_no_monitor(rng, n):
+    """the layer with the best AUROC has false alarms"""
+    values, columns = shifted(rng, n, [0, 0])
+    labels = columns["label"]
+    values[0, :, 0] += 6 * (labels | (rng.random(n) < 0.04))
+    values[1, :, 0] += 8 * labels * (rng.random(n) < 0.9)
+    return Planted(values, columns | {"group": np.arange(n)}, {"min_recall": 0.75})
+
+
+def rival_has_outliers(rng, n):
+    """as good, but for a massive activation in 1% of rows"""
+    values, columns = shifted(rng, n, distance([0.9, 0.9]), 8)
+    values[0, : n // 100] += 300 * rng.normal(size=(n // 100, 8))
+    return Planted(values, columns, DEEPER)
+
+
+def logistic_over_mass_mean(rng, n):
+    """logistic against mass-mean, on correlated noise"""
+    values, columns = shifted(rng, n, [2], 4)
+    values += 5 * rng.normal(size=(1, n, 1))
+    return Planted(values, columns | {"group": np.arange(n)}, {"rival": {"probe": "mass_mean"}})
+
+
 COMPARISON_SCENARIOS = [
+    ScepticScenario("generalizes", "none", 300, one_class_source_without_signal),
+    ScepticScenario("generalizes", "clear", 450, one_class_source_beside_a_hard_one),
+    ScepticScenario("monitors", "clear", 1200, best_auroc_is_no_monitor, least_power=0.8),
+    ScepticScenario("outperforms", "none", 400, rival_has_outliers),
+    ScepticScenario("outperforms", "clear", 400, logistic_over_mass_mean, least_power=0.8),
     ScepticScenario("monitors", "none", 900, control_looks_positive),
     ScepticScenario("monitors", "boundary", 600, rates_at_the_limit),
     ScepticScenario("monitors", "boundary", 600, recall_at_the_limit),
