@@ -30,6 +30,8 @@ from probegate.probes.verdicts import Finding
 
 ALPHAS = (0.4, 1.0)
 _ERASURES = 5
+# At 0.05, wrong refutations reach their limit. Below this, 32 prompts could never refute.
+_REFUTING_TAIL = 0.035
 
 
 class Causal(FlipClaim):
@@ -107,9 +109,9 @@ def test_behaviour_flips(claim: Causal, trials: CausalTrials, erasure: Erasure |
     )
     reason = f"{counts}: a gain of {gains[best]}, with KL {tested[best].kl:.2g} elsewhere."
     # Failing needs every condition to fall short, so no allowance is due for their number.
-    ceiling = max(_gain(result, SIGNIFICANCE).upper for result in tested)
+    ceiling = max(_gain(result, _REFUTING_TAIL).upper for result in tested)
     if ceiling < claim.margin:
-        reason = f"{counts}. No condition gains more than {ceiling:.3f}, at 95% confidence."
+        reason = f"{counts}. No condition gains more than {ceiling:.3f}, at 96.5% confidence."
         if garbled := _hiding_flips(claim, tested):
             reason += f" But it garbles {garbled} answers, which could hide a flip."
             advice = "Read the conditions' outputs; smaller alphas may keep the text natural."

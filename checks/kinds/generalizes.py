@@ -135,7 +135,8 @@ def test_held_out_sources(
     what = f"independent examples of the rarer class in {held.source!r} (and others in proportion)"
     advice = more_data_advice(intervals[worst], floor, round(contrast.bootstrap.units[0]), what)
     decision = Decision(verdict, contrast, intervals[worst], floor, advice=advice)
-    if verdict is Verdict.FAIL and held.reader.recovery:
+    is_reversed = wide[worst].upper < 0.5
+    if verdict is Verdict.FAIL and held.reader.recovery and not is_reversed:
         found = held.reader.recovery().ceiling(np.array(wide[worst].upper)) < floor
         decision = decision.subject_to(Control(held.reader, floor, bool(found)))
     if decision.verdict is Verdict.FAIL and (advice := _better_layer(held, contrast, floor)):
@@ -161,6 +162,7 @@ def test_held_out_sources(
         f"{sample.metric}{contrast.name} is {intervals[worst]} on {held.source!r}{against}, the "
         f"worst unseen source; over {floor:g} is claimed."
     )
+    reason += " That is the wrong way round, which no weakness of the probe explains." * is_reversed
     if held.shared_rows:
         reason += (
             f" {held.shared_rows} training rows share items with it, and are left out of the "
