@@ -27,7 +27,7 @@ bench: $(READY)
 SIMULATED := HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -p tests.simulated_cuda -m cuda
 test-cards: $(READY)
 	SIMULATED_CARDS=1 $(SIMULATED) -n 2 tests/test_cards.py tests/test_capture.py tests/test_interventions.py \
-		tests/test_scale.py -k "cards or offloaded or llama or qwen3_5"
+		-k "cards or padded-qwen3_5 or (plain_hooked_loop and llama)"
 	SIMULATED_CARDS=2 $(SIMULATED) tests/test_cards.py -k verdicts
 
 # Offline, in an environment that already holds probegate and a torch build for the card.

@@ -60,7 +60,8 @@ class StudyRunner:
         keys, other_model = run.file.study, self.options.model
         claim, probe = keys.claims[name], run.scopes[name].get(probing.probe)
         tested = claim.sentence(keys, probe.description.format(k=claim.k))
-        tested = f"{tested[0].upper()}{tested[1:]}."
+        under = f", under the variant {run.file.variant!r}" * bool(run.file.variant)
+        tested = f"{tested[0].upper()}{tested[1:]}{under}."
         if other_model is not None and keys.model is not None:
             tested += f" Run on {other_model}, NOT on the study's {keys.model.name}."
         return ClaimPlan(

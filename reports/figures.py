@@ -62,7 +62,11 @@ def draw_all(
                 drawn.append(Series(label, found["layers"], found["auroc"], style, tone, bounds))
     about = "The probe's held-out score at each layer, under each variant."
     overlays = {key: Chart(about, "layer", "held-out score", each) for key, each in curves.items()}
-    return by_claim, {key: draw(json.dumps(asdict(chart))) for key, chart in overlays.items()}
+    return by_claim, {
+        key: draw(json.dumps(asdict(chart)))
+        for key, chart in overlays.items()
+        if len(chart.series) > 1
+    }
 
 
 def _picture(text: str) -> Picture:
@@ -85,6 +89,7 @@ def _picture(text: str) -> Picture:
 
 
 def _draw(axes: Axes, chart: Chart) -> None:
+    axes.set_xscale("log" if chart.log_x else "linear")
     for index, series in enumerate(chart.series):
         x, y = np.array(series.x, float), np.array(series.y, float)
         look: dict[str, Any] = {"color": _COLOURS[series.tone], "label": printable(series.label)}
@@ -116,7 +121,6 @@ def _draw(axes: Axes, chart: Chart) -> None:
         line(level.value, linestyle=_DASHES[level.tone], **look)
     axes.set(xlabel=chart.x_label, ylabel=chart.y_label, xlim=chart.limits[0], ylim=chart.limits[1])
     if chart.log_x:
-        axes.set_xscale("log")
         x = np.array(chart.series[0].x, float)
         ticks = x if len(x) <= _MOST_TICKS else 10.0 ** np.arange(np.ceil(np.log10(x.min())), 1)
         axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])

@@ -75,7 +75,7 @@ def render_latex(report: Report) -> str:
         _table("claimstable", [0.38, 0.12, 0.38], [["Tested", "Verdict", "Evidence"], *results])
     )
     if compared := wording.variants_table(report):
-        lines.append(_table("variantstable", [0.18, 0.14, 0.16, 0.38], compared))
+        lines.append(_table("variantstable", [0.15, 0.12, 0.23, 0.35], compared))
     lines.append(_table("reproducibilitytable", [0.2, 0.72], [["Item", "Value"], *rows]))
     return "\n".join([*lines, r"\probegaterestore", ""])
 

@@ -8,10 +8,14 @@ import shutil
 import subprocess
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 from markdown_it import MarkdownIt
+from matplotlib.figure import Figure
 
 import probegate
+from probegate.probes.records import Chart, Series
+from probegate.reports import figures
 from tests.studies import QUICK, array_study, planted_arrays, planted_study
 
 HOSTILE = (
@@ -161,3 +165,11 @@ def test_junit_carries_the_evidence(workers, pytester, run):
     assert json.loads(found["interval"])[0] > 0.7
     written = {path.name for path in (pytester.path / "probe-report").rglob("*")}
     assert {"report.html", "report.md", "claims.tex", "x.d.safetensors"} <= written
+
+
+@pytest.mark.parametrize("x", [[5, 10, 200], np.geomspace(0.002, 1, 60)])
+def test_a_log_axis_spans_its_points(x):
+    axes = Figure().add_subplot()
+    figures._draw(axes, Chart("", "", "", [Series("", x, x)], log_x=True))
+    low, high = axes.get_xlim()
+    assert min(x) / 2 < low < min(x) < max(x) < high < 2 * max(x)
