@@ -67,7 +67,7 @@ def control_rows(claim: Monitors, dataset: Dataset, column_targets: Targets | No
 def alarms_by_site(
     claim: Monitors, control_rows: Bools, setup: ProbeSetup, views: list[View], store: Store
 ) -> list[Alarms]:
-    """How far each group lies above its threshold: for the chosen site, and then for each site."""
+    """Which groups raise an alarm: for the chosen site, and then for each site."""
     is_control = control_rows[setup.sample.rows] & (setup.sample.targets[0] == 0)
     if claim.control is not None:
         try:
@@ -101,7 +101,7 @@ def test_alarm_rates(
     min_recall and false alarms are below max_false_positives. The check fails if no layer and
     threshold could meet both, and the probe is not merely too weak for the data."""
     alarms = alarms_by_site[0]
-    recall, false = (rate_interval(each > 0, _TAIL) for each in (alarms.positives, alarms.controls))
+    recall, false = (rate_interval(each, _TAIL) for each in (alarms.caught, alarms.false_alarms))
     most, n_controls = claim.max_false_positives, len(alarms.controls)
     evidence = AlarmEvidence(
         recall=recall.estimate,
@@ -160,7 +160,7 @@ def _best_recall(alarms: Alarms, most: float) -> float:
 def _figure(claim: Monitors, alarms: Alarms) -> Chart:
     rates = np.geomspace(min(1 / len(alarms.controls), claim.max_false_positives) / 2, 1, 60)
     recalls = (alarms.positives > np.quantile(alarms.controls, 1 - rates)[:, None]).mean(axis=1)
-    used = [max((alarms.controls > 0).mean(), rates[0])], [(alarms.positives > 0).mean()]
+    used = [max(alarms.false_alarms.mean(), rates[0])], [alarms.caught.mean()]
     return Chart(
         "Recall against false alarms, as the threshold moves.",
         "share of control groups that raise an alarm",

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -16,7 +17,7 @@ from probegate.probes.data.rows import Kept, Row, Table, is_blank, require_few_e
 from probegate.probes.data.tables import read_table
 from probegate.probes.data.targets import constant_label, require_labels, require_plain_numbers
 from probegate.probes.errors import StudyError
-from probegate.probes.files import fetch
+from probegate.probes.files import DataFile, fetch
 from probegate.probes.records import DataRecord
 from probegate.probes.study.schema import DataSection, Study
 from probegate.probes.study.sites import InColumn
@@ -66,43 +67,11 @@ def load_dataset(
     cues = [position.column for position in positions if isinstance(position, InColumn)]
     answered_rows: list[int] = []
     for source in study.data:
-        text = source.text or ("text" if study.model and not source.pair else None)
-        source = source.model_copy(update={"text": text})
-        named = [
-            text,
-            source.answer,
-            *(source.pair or ()),
-            source.label,
-            source.group,
-            source.tools,
-        ]
-        columns = [name for name in (*named, *source.covariates, *cues) if isinstance(name, str)]
-        if in_memory and source.path in in_memory:
-            name, sha256 = source.path, ""
-            read = partial(read_objects, name, in_memory[name], columns)
-        else:
-            file = fetch(source.path, folder, download, source.records)
-            name, sha256, read = file.name, file.sha256, partial(read_table, file, columns)
-        kept = _kept(source, read, study.seed)
-        table, first, sides = read(kept), dataset.rows_in_files, 2 if source.pair else 1
-        require_few_enough(name, len(dataset.examples) + sides * len(table.rows))
-        own = source.source or PurePosixPath(name).name.partition(".")[0]
-        numbers = sorted(kept) if isinstance(kept, set) else range(len(table.rows))
-        examples = [
-            example
-            for number, row in zip(numbers, table.rows, strict=True)
-            for example in _examples(row, first + sides * number, own, source, study, cues)
-        ]
-        answered_rows += (
-            range(len(dataset.examples), len(dataset.examples) + len(examples))
-            if source.answer
-            else []
-        )
-        dataset.examples += examples
-        sha256 = sha256 or hashlib.sha256(repr(table.rows).encode(errors="replace")).hexdigest()
-        rows, used = sides * table.rows_in_file, len(examples)
-        dataset.files.append(DataRecord(path=name, sha256=sha256, rows=rows, rows_used=used))
+        start, objects = len(dataset.examples), (in_memory or {}).get(source.path)
+        file = fetch(source.path, folder, download, source.records) if objects is None else None
+        _add_source(dataset, study, source, cues, file, objects)
         _require_short_enough(dataset.examples)
+        answered_rows += range(start, len(dataset.examples)) if source.answer else []
     _group_by_question(dataset.examples, answered_rows)
     places = [example.place for example in dataset.examples]
     for column in study.data[0].covariates:
@@ -112,6 +81,37 @@ def load_dataset(
     require_plain_numbers(labels, places, "the label")
     require_labels(labels, places)
     return dataset
+
+
+def _add_source(
+    dataset: Dataset,
+    study: Study,
+    source: DataSection,
+    cues: list[str],
+    file: DataFile | None,
+    objects: Any,
+) -> None:
+    if source.text is None and study.model and not source.pair:
+        source = source.model_copy(update={"text": "text"})
+    named = [source.text, source.answer, *(source.pair or ()), source.label, source.group]
+    columns = [c for c in (*named, source.tools, *source.covariates, *cues) if isinstance(c, str)]
+    name = file.name if file else source.path
+    read = (
+        partial(read_table, file, columns)
+        if file
+        else partial(read_objects, name, objects, columns)
+    )
+    kept = _kept(source, read, study.seed)
+    table, first, sides = read(kept), dataset.rows_in_files, 2 if source.pair else 1
+    require_few_enough(name, len(dataset.examples) + sides * len(table.rows))
+    own = source.source or PurePosixPath(name).name.partition(".")[0]
+    for number, row in zip(
+        sorted(kept) if isinstance(kept, set) else count(), table.rows, strict=False
+    ):
+        dataset.examples += _examples(row, first + sides * number, own, source, study, cues)
+    sha256 = file.sha256 if file else hashlib.sha256(ascii(table.rows).encode()).hexdigest()
+    rows, used = sides * table.rows_in_file, sides * len(table.rows)
+    dataset.files.append(DataRecord(path=name, sha256=sha256, rows=rows, rows_used=used))
 
 
 def _require_short_enough(examples: list[Example]) -> None:
@@ -135,8 +135,8 @@ def _kept(source: DataSection, read: Callable[[Kept], Table], seed: int) -> Kept
     """Files of one length get the same sample, so that rows which belong together stay so."""
     if source.sample is None:
         return None if source.limit is None else range(source.limit)
-    count = min(read(range(1)).rows_in_file, source.limit or limits.FILE_ROWS)
-    return set(random_stream(seed, "sample").permutation(count)[: source.sample].tolist())
+    total = min(read(range(1)).rows_in_file, source.limit or limits.FILE_ROWS)
+    return set(random_stream(seed, "sample").permutation(total)[: source.sample].tolist())
 
 
 def _examples(
@@ -152,12 +152,9 @@ def _examples(
             return None
         prompt = as_prompt(filled(question), row.place, source.transcript)
         prompt = answered(prompt, filled(answer), row.place) if answer else prompt
-        has_tools = source.tools and not is_blank(row.cells[source.tools])
-        return (
-            with_tools(prompt, row.cells[source.tools], row.place)
-            if source.tools and has_tools
-            else prompt
-        )
+        if source.tools is None or is_blank(row.cells[source.tools]):
+            return prompt
+        return with_tools(prompt, row.cells[source.tools], row.place)
 
     positives, label = study.labels.positives, source.label
     example = Example(
@@ -178,8 +175,7 @@ def _examples(
             row_in_files=number + side,
             prompt=prompt_of(source.text, column) if source.text else prompt_of(column, None),
             label=constant_label(side == 0, positives),
-            group=example.group
-            or f"Pair {number}",  # a capital keeps it apart from a column's names
+            group=example.group or f"Pair {number}",  # no column's group has a capital
         )
         for side, column in enumerate(source.pair)
     ]

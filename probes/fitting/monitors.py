@@ -13,10 +13,12 @@ from probegate.probes.fitting.sweep import ProbeSetup, scored_by
 
 @dataclass(frozen=True)
 class Alarms:
-    """One random row of each group, as its score's excess over its threshold, in spreads."""
+    """For one random row of each group. Scores are in spreads of their fold's control rows."""
 
     positives: Floats
     controls: Floats
+    caught: Bools
+    false_alarms: Bools
     thresholds: list[float]  # for each tested fold, on the scale of its probe
 
 
@@ -35,11 +37,8 @@ def raise_alarms(
         _one_for_each(setup, rows) for rows in (sample.targets[0] == 1, is_control)
     )
     candidates = sweep.reshape(-1, *sweep.shape[2:])
-    outer, excess, thresholds = (
-        scored_by(candidates, split.outer)[:, 0],
-        np.zeros(len(is_control)),
-        [],
-    )
+    outer, thresholds = scored_by(candidates, split.outer)[:, 0], []
+    scaled, raised = np.zeros(len(is_control)), np.zeros(len(is_control), bool)
     for fold, inner in zip(split.tested_folds, split.inner, strict=True):
         scores, known = scored_by(candidates, inner)[:, 0], inner != UNSCORED
         high, low = scores[:, known & positives], scores[:, known & controls]
@@ -51,8 +50,10 @@ def raise_alarms(
         room = (highest - lowest) / np.maximum(sum(errors), 1e-30)
         best, tested = int(room.argmax()), split.folds == fold
         thresholds.append(float(lowest[best] + room[best] * errors[0][best]))
-        excess[tested] = (outer[best, tested] - thresholds[-1]) / max(low[best].std(), 1e-9)
-    return Alarms(excess[positives], excess[controls], thresholds)
+        raised[tested] = outer[best, tested] > thresholds[-1]
+        scaled[tested] = (outer[best, tested] - low[best].mean()) / max(low[best].std(), 1e-9)
+    sides = scaled[positives], scaled[controls]
+    return Alarms(*sides, raised[positives], raised[controls], thresholds)
 
 
 def _one_for_each(setup: ProbeSetup, rows: Bools) -> Bools:
