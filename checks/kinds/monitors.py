@@ -101,8 +101,9 @@ def test_alarm_rates(
     min_recall and false alarms are below max_false_positives. The check fails if no layer and
     threshold could meet both, and the probe is not merely too weak for the data."""
     alarms = alarms_by_site[0]
-    recall, false = (rate_interval(each, _TAIL) for each in (alarms.caught, alarms.false_alarms))
-    most, n_controls = claim.max_false_positives, len(alarms.controls)
+    most, n_controls = claim.max_false_positives, alarms.control_units
+    recall = rate_interval(alarms.caught, _TAIL, alarms.positive_units)
+    false = rate_interval(alarms.false_alarms, _TAIL, n_controls)
     evidence = AlarmEvidence(
         recall=recall.estimate,
         recall_interval=recall.bounds,
@@ -110,11 +111,11 @@ def test_alarm_rates(
         false_positive_rate_interval=false.bounds,
         threshold=float(np.median(alarms.thresholds)),
         thresholds_by_fold=alarms.thresholds,
-        positive_groups=len(alarms.positives),
+        positive_groups=alarms.positive_units,
         control_groups=n_controls,
     )
     reason = (
-        f"Recall is {recall} in {len(alarms.positives):,} groups, where over {claim.min_recall:g} "
+        f"Recall is {recall} in {alarms.positive_units:,} groups, where over {claim.min_recall:g} "
         f"is claimed, and false alarms are {false} in {n_controls:,}, where under {most:g} is."
     )
     chart = _figure(claim, alarms)
@@ -144,7 +145,7 @@ def test_alarm_rates(
         advice = more_data_advice(false, most, n_controls, "control groups", is_ceiling=True)
     else:
         advice = more_data_advice(
-            recall, claim.min_recall, len(alarms.positives), "positive groups"
+            recall, claim.min_recall, alarms.positive_units, "positive groups"
         )
     return Finding("inconclusive", reason, evidence, advice + sample.hint, chart)
 
@@ -152,8 +153,8 @@ def test_alarm_rates(
 def _best_recall(alarms: Alarms, most: float) -> float:
     """An upper bound, at the lowest threshold that the control rows do not rule out."""
     for threshold in np.sort(alarms.controls)[::-1]:
-        if rate_interval(alarms.controls >= threshold, TAIL).lower > most:
-            return rate_interval(alarms.positives > threshold, TAIL).upper
+        if rate_interval(alarms.controls >= threshold, TAIL, alarms.control_units).lower > most:
+            return rate_interval(alarms.positives > threshold, TAIL, alarms.positive_units).upper
     return 1.0
 
 

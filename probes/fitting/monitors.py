@@ -19,6 +19,8 @@ class Alarms:
     controls: Floats
     caught: Bools
     false_alarms: Bools
+    positive_units: int  # the groups, or the regions where the sample has those
+    control_units: int
     thresholds: list[float]  # for each tested fold, on the scale of its probe
 
 
@@ -52,14 +54,15 @@ def raise_alarms(
         thresholds.append(float(lowest[best] + room[best] * errors[0][best]))
         raised[tested] = outer[best, tested] > thresholds[-1]
         scaled[tested] = (outer[best, tested] - low[best].mean()) / max(low[best].std(), 1e-9)
+    units = [len(np.unique(sample.wholes[rows])) for rows in (positives, controls)]
     sides = scaled[positives], scaled[controls]
-    return Alarms(*sides, raised[positives], raised[controls], thresholds)
+    return Alarms(*sides, raised[positives], raised[controls], units[0], units[1], thresholds)
 
 
 def _one_for_each(setup: ProbeSetup, rows: Bools) -> Bools:
-    """A random one of these rows for each group, or each region where the sample has those."""
+    """A random one of these rows for each group."""
     order = random_stream(setup.seed, "alarms").permutation(np.flatnonzero(rows))
-    first = np.unique(setup.sample.wholes[order], return_index=True)[1]
+    first = np.unique(setup.sample.groups[order], return_index=True)[1]
     return np.isin(np.arange(len(rows)), order[first])
 
 

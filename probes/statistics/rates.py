@@ -7,9 +7,10 @@ from probegate.probes.arrays import Bools, Floats
 from probegate.probes.statistics.intervals import Interval
 
 
-def rate_interval(events: Bools, tail: float) -> Interval:
-    """Clopper and Pearson's exact interval."""
-    hits, n = int(events.sum()), len(events)
+def rate_interval(events: Bools, tail: float, units: int | None = None) -> Interval:
+    """Clopper and Pearson's exact interval. The events may count as fewer independent `units`."""
+    n = units or len(events)
+    hits = int(events.sum()) * n / len(events)
     lower = betaincinv(hits, n - hits + 1, tail) if hits else 0
     upper = betaincinv(hits + 1, n - hits, 1 - tail) if hits < n else 1
     return Interval(hits / n, float(lower), float(upper))

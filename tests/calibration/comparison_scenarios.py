@@ -39,6 +39,13 @@ def recall_at_the_limit(rng, n):
     return Planted(values, columns, MONITOR)
 
 
+def recall_at_the_limit_in_declared_rows(rng, n):
+    """a fifth of the positives look negative, rows declared independent"""
+    study = recall_at_the_limit(rng, n)
+    study.columns["group"] = np.arange(n)
+    return study
+
+
 def alarms_in_groups(rng, n):
     """both rates at the limit, groups of 10"""
     values, columns = shifted(rng, n // 10, [AT_THE_LIMIT])
@@ -156,6 +163,7 @@ COMPARISON_SCENARIOS = [
     ScepticScenario("monitors", "none", 900, control_looks_positive),
     ScepticScenario("monitors", "boundary", 600, rates_at_the_limit),
     ScepticScenario("monitors", "boundary", 600, recall_at_the_limit),
+    ScepticScenario("monitors", "boundary", 600, recall_at_the_limit_in_declared_rows),
     ScepticScenario("monitors", "boundary", 1500, alarms_in_groups),
     ScepticScenario("monitors", "clear", 900, quiet_control, least_power=0.8),
     ScepticScenario("monitors", "clear", 600, wide_margin, least_power=0.8),

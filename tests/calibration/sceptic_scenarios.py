@@ -202,9 +202,9 @@ def huge_rows(rng, n):
     return Planted(np.hstack([encoding(rng, labels, distance(0.95), 2), tails]), {"label": labels})
 
 
-@scenario("decodable", "clear", 180, least_power=0.9)
+@scenario("decodable", "clear", 180, least_power=0.4)
 def shared_first_turn(rng, n):
-    """AUROC 0.95 in declared rollouts that share a first turn"""
+    """60 declared rollouts: one first turn for all, then two of AUROC 0.95"""
     labels = halves(rng, n // 3).repeat(3)
     values = encoding(rng, labels, distance(0.95))
     values[::3] = values[0]
