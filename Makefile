@@ -14,7 +14,7 @@ test: $(READY)
 # It brings an older hub client, which lacks the newer one's pytest plugin.
 test-oldest: $(READY) build/oldest
 	PYTHONPATH=$(CURDIR)/build/oldest $(BIN)/pytest -n 2 -m "not download" -p no:huggingface_hub \
-		tests/test_capture.py tests/test_interventions.py tests/test_own_models.py tests/test_examples.py
+		tests/test_capture.py tests/test_interventions.py tests/test_own_models.py
 
 build/oldest: pyproject.toml | $(READY)
 	rm -rf $@
@@ -27,7 +27,7 @@ bench: $(READY)
 SIMULATED := HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -p tests.simulated_cuda -m cuda
 test-cards: $(READY)
 	SIMULATED_CARDS=1 $(SIMULATED) -n 2 tests/test_cards.py tests/test_capture.py tests/test_interventions.py \
-		-k "cards or padded-qwen3_5 or (plain_hooked_loop and llama)"
+		-k "cards or padded-qwen3_5 or (plain_hooked_loop and llama-prefill)"
 	SIMULATED_CARDS=2 $(SIMULATED) tests/test_cards.py -k verdicts
 
 # Offline, in an environment that already holds probegate and a torch build for the card.

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -23,6 +24,7 @@ def register(session: pytest.Session) -> None:
     session.config.pluginmanager.register(plugin, plugin.__name__)
 
 
+@cache
 def declared() -> dict[str, str | None]:
     """Each fixture's docstring, by its name."""
     files = [file for each in (fixtures, kinds) for file in Path(each.__path__[0]).glob("*.py")]

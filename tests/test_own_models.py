@@ -29,7 +29,7 @@ def check_model(capsys, *arguments):
 def test_every_family_passes_the_model_check(family, tmp_path, capsys, device):
     folder = tiny.save_tiny_model(tmp_path, family)
     status, output = check_model(capsys, folder, "--dtype=float32", f"--probe-device={device}")
-    assert (status, output.count(" ok\n")) == (0, 12), output
+    assert (status, output.count(" ok\n")) == (0, 13), output
 
 
 def test_the_model_check_takes_a_studys_model_with_its_template(tmp_path, capsys):

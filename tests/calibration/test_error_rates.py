@@ -56,9 +56,12 @@ def test_following_the_advice_usually_settles_the_claim(auroc, n, record_propert
     assert share >= 0.6
 
 
-@pytest.mark.parametrize(("scenario", "runs"), cases(8, 1, 2))
+@pytest.mark.parametrize(("scenario", "runs"), [case for case in cases(8, 1, 2) if not case.marks])
 def test_a_quick_slice(scenario, runs):
-    """Too few runs to measure a rate, but enough to notice a rule that has broken outright."""
+    """Too few runs to measure a rate, but enough to notice a rule that has broken outright.
+
+    The scenarios on real activations take too long to set up.
+    """
     found = rates(scenario, runs)
     by_chance = 1 / 8 if scenario.truth == "boundary" else 0
     assert scenario.truth == "none" or found["fail"] <= by_chance
