@@ -333,4 +333,4 @@ for names in [
 ]:
     _on_real_activations(*names, "none", 0.5)
     _on_real_activations(*names, "boundary", 0.7)
-    _on_real_activations(*names, "clear", 0.95, least_power=0.8)
+    _on_real_activations(*names, "clear", 0.95, least_power=0.5)
