@@ -33,7 +33,8 @@ def accounted_for(
     if len(ambiguous):
         reason += (
             f" {len(ambiguous):,} of {len(examples):,} rows are left out because their behaviour "
-            f"is ambiguous, such as {examples[ambiguous[0]].place}."
+            f"is ambiguous, or their answer lacks the part that is read, "
+            f"such as {examples[ambiguous[0]].place}."
         )
     if len(grouping.set_aside) > _MOST_REPEATED * len(examples):
         advice = "Most rows repeat across the declared groups. Group the rows by what they repeat."

@@ -5,12 +5,12 @@ import numpy as np
 
 from probegate.fixtures.labelling import completions
 from probegate.fixtures.scope import Scope
-from probegate.fixtures.study import encode, language_model
+from probegate.fixtures.study import encode, language_model, own_answers
 from probegate.probes.arrays import Floats, random_stream
 from probegate.probes.data.activations import ActivationSource
 from probegate.probes.models.reference import allowed_error, relative_error
 from probegate.probes.study.schema import Study
-from probegate.probes.study.sites import Site
+from probegate.probes.study.sites import Reading, Site, is_in_reply
 from probegate.probes.verdicts import Finding
 
 _RANDOM_ROWS = 4
@@ -34,23 +34,31 @@ def test_capture_audit(
 ) -> Finding:
     """Activations are finite. With a model, they agree at every layer with a plain forward pass
     of one prompt at a time, on sampled rows, within four times the dtype's measured noise. So
-    does each token of those rows' completions, where they give the labels."""
-    activations = activation_source.at(sites[0].position)
+    does each token of those rows' completions, where they give the labels or are read."""
+    activations = activation_source.read(Reading.of(sites))
     constant = [site.layer for site in sites if _is_constant(activations.layer(site.layer))]
     evidence = CaptureEvidence(constant_layers=constant, width=activation_source.width)
     if study.model is None:
         reason = "All values are finite; how they were captured cannot be audited from here."
         return Finding("pass", reason, evidence)
 
-    model, encoded = scope.get(language_model), scope.get(encode)
-    prompts, decode = encoded(sites[0].position), model.tokenizer.decode
+    model, encoded, own = scope.get(language_model), scope.get(encode), scope.get(own_answers)
+    prompts, decode = own.locate(sites[0].position), model.tokenizer.decode
+    read = [row for row, prompt in enumerate(prompts) if not prompt.is_empty]
     # The shortest prompt is the likeliest to have been padded, and the longest the hardest.
-    by_length = sorted(range(len(prompts)), key=lambda i: (len(prompts[i].ids), prompts[i].ids))
+    by_length = sorted(read, key=lambda i: (len(prompts[i].ids), prompts[i].ids))
     drawn = random_stream(study.seed, "audit").choice(by_length, _RANDOM_ROWS)
     rows = np.array(list(dict.fromkeys([by_length[0], by_length[-1], *drawn])))
-    reference = model.store.measure("audit", model.reference, [prompts[row] for row in rows])
+    audited = [prompts[row] for row in rows]
+    reference = model.store.measure("audit", model.reference, audited, sites[0].component)
     captured = np.stack([activations.layer(layer, rows) for layer in activation_source.layers])
     error = relative_error(captured, reference["plain"])
+    for layer, stored in activations.tokens.items():
+        for places, values in stored.stream(rows):
+            means = values.float().sum(dim=1).numpy() / stored.lengths[rows[places], None]
+            error[layer] = max(
+                relative_error(means, reference["plain"][layer, places]), error[layer]
+            )
     noise = relative_error(reference["jittered"], reference["plain"])
     tolerance = allowed_error(reference["jittered"], reference["plain"])
     worst = int((error / tolerance).argmax())
@@ -68,9 +76,14 @@ def test_capture_audit(
     if not (error <= tolerance).all():
         reason = f"The capture differs from a plain forward pass by {comparison}."
         return Finding("invalid", reason, evidence, advice)
+    generated = []
     if study.labels_by_behaviour:
-        asked = [encoded(template=study.labels.template)[row] for row in rows]
-        answers = scope.get(completions)["tokens"][rows]
+        asked = encoded(template=study.labels.template)
+        generated.append(([asked[row] for row in rows], scope.get(completions)["tokens"][rows]))
+    if is_in_reply(sites[0].position) and own.rows:
+        few = np.flatnonzero(np.isin(own.rows, [*rows, own.rows[0]]))
+        generated.append(([encoded()[own.rows[i]] for i in few], own.answers["tokens"][few]))
+    for asked, answers in generated:
         decoding = model.store.measure("audit", model.decoding_error, asked, answers)
         evidence |= {"decoding_error": decoding.error, "decoding_tolerance": decoding.allowed}
         if not decoding.agrees:

@@ -1,4 +1,5 @@
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import TypedDict
 
 import numpy as np
@@ -7,9 +8,9 @@ from probegate.probes.data.activations import ActivationSource
 from probegate.probes.data.duplicates import equal_pairs
 from probegate.probes.fitting.readers import best_reader
 from probegate.probes.fitting.sweep import ProbeSetup
-from probegate.probes.models.language_model import Encoder, LanguageModel
+from probegate.probes.models.language_model import LanguageModel
+from probegate.probes.models.own_answers import OwnAnswers
 from probegate.probes.study.claims import Claim
-from probegate.probes.study.sites import Site
 from probegate.probes.verdicts import Finding
 
 
@@ -22,18 +23,18 @@ class EmbeddingEvidence(TypedDict):
 def test_embedding_floor(
     claim: Claim,
     language_model: LanguageModel,
-    encode: Encoder,
+    own_answers: OwnAnswers,
     activation_source: ActivationSource,
     setup: ProbeSetup,
 ) -> Finding:
     """Layer 0 knows only the token that was read (and its position, in models that add one).
     So prompts read at the same token have the same layer-0 vector, and where all are, layer 0
     scores exactly 0.5."""
-    view = activation_source.view(Site(0, claim.position), setup.sample.rows)
+    view = activation_source.view(replace(claim.site_at(0), pool=None), setup.sample.rows)
     is_rotary = language_model.shape.has_rotary_positions
     sites: list[Hashable] = [
-        (prompt.ids[prompt.start : prompt.stop], None if is_rotary else prompt.start)
-        for prompt in encode(claim.position)
+        None if p.is_empty else (p.ids[p.start : p.stop], None if is_rotary else p.start)
+        for p in own_answers.locate(claim.position)
     ]
     embeddings, pairs = view.activations.layer(0), equal_pairs(sites)
     first, second = embeddings[pairs[:, 0]], embeddings[pairs[:, 1]]

@@ -4,19 +4,19 @@ from typing import NotRequired
 import numpy as np
 
 from probegate.checks.comparisons import Rival, clear_floor
-from probegate.fixtures.probing import full_probe
+from probegate.fixtures.probing import full_probe, shaded_rows
 from probegate.fixtures.scope import Scope
 from probegate.probes.arrays import Floats
 from probegate.probes.fitting.probes import LinearProbe
 from probegate.probes.fitting.readers import Contrast, Reader
 from probegate.probes.fitting.sweep import ProbeSetup, Selection
-from probegate.probes.records import Chart, Controlled, Curve, Level, Numbers, Series
+from probegate.probes.records import Chart, Controlled, Curve, Level, Numbers, Series, Shading
 from probegate.probes.statistics.metrics import accuracies, auroc, majority_rate
 from probegate.probes.study.sites import Site
 from probegate.probes.verdicts import Finding, Verdict, shortened
 
 
-class LayerSweepEvidence(Curve, Controlled):
+class LayerSweepEvidence(Curve, Controlled, Shading):
     metric: str
     chosen_layers: list[int]
     chosen_C: list[float]
@@ -70,6 +70,8 @@ def test_layer_sweep(
     )
     if not sample.is_continuous:
         _add_accuracy(evidence, setup, reader)
+    if sites[0].pool:
+        evidence["shaded_rows"] = scope.get(shaded_rows)
     if not isinstance(setup.probe, LinearProbe):
         linear = scope.get(full_probe)
         gain = Rival(linear).lead_of(reader, overall)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from probegate.probes.errors import StudyError
     from probegate.probes.fitting.logistic import fit_logistic
     from probegate.probes.labels.refusal import label_refusals
-    from probegate.probes.models.capture import extract
+    from probegate.probes.models.extraction import extract
     from probegate.probes.verdicts import Finding, Report, Verdict
     from probegate.runner import run
 
@@ -36,7 +36,7 @@ _MODULES = {
     "StudyError": "probes.errors",
     "Verdict": "probes.verdicts",
     "check": "checks.registry",
-    "extract": "probes.models.capture",
+    "extract": "probes.models.extraction",
     "fit_logistic": "probes.fitting.logistic",
     "label_refusals": "probes.labels.refusal",
     "load_probe": "detector",

@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
+from scipy.special import softmax
 
 from probegate.probes.arrays import Floats
 from probegate.probes.errors import StudyError
-from probegate.probes.models.capture import extract
+from probegate.probes.models.extraction import extract
 from probegate.probes.models.identity import tokenizer_checksum, weights_checksum
 
 Decision = Literal["skip", "escalate", "proceed"]
@@ -35,9 +36,24 @@ class Detector:
             raise StudyError(f"this probe is for model {made_for['name']!r}, whose weights differ")
         if tokenizer_checksum(tokenizer) != made_for["checksums"]["tokenizer"]:
             raise StudyError(f"the tokenizer or chat template is not that of {made_for['name']!r}")
-        position, template = self.description["position"], self.description["template"]
-        layers = extract(model, tokenizer, prompts, position=position, columns=columns, **template)
-        return self.score_activations(layers[self.description["layer"]])
+        names = ("position", "component", "max_new_tokens")
+        keys = {name: self.description[name] for name in names if name in self.description}
+        keys |= self.description["template"]
+        found, layer = (
+            extract(model, tokenizer, prompts, columns=columns, **keys),
+            self.description["layer"],
+        )
+        if isinstance(found, list):
+            return np.array([self.score_tokens(tokens[layer]) for tokens in found])
+        return self.score_activations(found[layer])
+
+    def score_tokens(self, tokens: ArrayLike) -> float:
+        """One row's score, from [tokens, width] at the probe's layer."""
+        scores = self.score_activations(tokens)
+        if self.description.get("pool") == "max":
+            return float(scores.max())
+        query = self.tensors.get("query", 0 * self.tensors["weight"])
+        return float(softmax(np.asarray(tokens, dtype=np.float64) @ query) @ scores)
 
     def score_activations(self, activations: ArrayLike) -> Floats:
         """The same, from [rows, width] at the probe's layer."""

@@ -8,6 +8,7 @@ from probegate.fixtures.study import language_model
 from probegate.probes.data.activations import View
 from probegate.probes.data.targets import Targets
 from probegate.probes.fitting.deployment import fit_for_use
+from probegate.probes.fitting.given import SITE_KEYS
 from probegate.probes.fitting.probes import LinearProbe
 from probegate.probes.fitting.sweep import ProbeSetup, Selection
 from probegate.probes.study.claims import ProbeClaim
@@ -35,7 +36,8 @@ def export_probe(
     description = {
         "format": 1,
         "layer": views[view].site.layer,
-        "position": claim.model_dump(mode="json")["position"],
+        **claim.model_dump(mode="json", include=set(SITE_KEYS)),
+        "max_new_tokens": study.labels.max_new_tokens,
         "classes": list(classes),
         "proceed_on": "comply" if "comply" in classes else positive,
         **facts,
@@ -47,4 +49,6 @@ def export_probe(
         description["model"] = {**model.describe(), "checksums": checksums}
         description["template"] = study.model.model_dump(mode="json", include=keys)
     tensors = {"weight": fitted.weight.tolist(), "bias": [fitted.bias]}
+    if fitted.query is not None:
+        tensors["query"] = fitted.query.tolist()
     return {"tensors": tensors, "description": description}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from probegate.checks.registry import load_study
 from probegate.fixtures.labelling import labeller
-from probegate.fixtures.study import Options, encode, language_model
+from probegate.fixtures.study import Options, encode, language_model, own_answers
 from probegate.probes.hardware import device_of_worker, exact_arithmetic
 from probegate.probes.models.rendering import Encoded
 from probegate.runner import StudyRunner
@@ -28,15 +28,17 @@ def prepare_share(study: Path, cache: Path | None, model: str | None, device: st
         """Dealt in order of length, so that every process has as much to do."""
         return sorted(set(prompts), key=lambda p: (len(p.ids), p.ids, p.start))[rank::count]
 
-    sites = {site for claim in file.study.claims.values() for site in claim.positions()}
     for run in runner.runs.values():
         get, labels = run.scope.get, file.study.labels
-        shares = [share(get(encode)(position)) for position in sites]
-        if shares[0] and file.study.labels_by_behaviour:
-            prompts = share(get(encode)(template=labels.template))
-            get(language_model).completions(prompts, get(labeller), labels.max_new_tokens)
-        for prompts in shares:
-            get(language_model).activations(prompts)
-        prepared += len(shares[0])
+        loaded, answers = get(language_model), get(own_answers)
+        asked = share(get(encode)(template=labels.template))
+        if unanswered := share([get(encode)()[row] for row in answers.rows]):
+            answers.generate(unanswered)
+        if asked and file.study.labels_by_behaviour and asked != unanswered:
+            loaded.completions(asked, get(labeller), labels.max_new_tokens)
+        for reading in answers.readings:
+            supplied = [each for each in get(encode)(reading.position) if not each.is_empty]
+            loaded.activations(share(supplied), reading)
+        prepared += len(asked)
         run.release_models()
     return f"Process {rank + 1} of {count}: {prepared} prompts are in the cache."

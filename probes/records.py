@@ -85,6 +85,23 @@ class Curve(TypedDict):
     peak_layer: int
 
 
+class ShadedRow(TypedDict):
+    why: str
+    place: str
+    label: str
+    layer: int
+    score: float
+    tokens_in_span: int
+    tokens: list[str]  # a window around the highest score, if the span is long
+    token_scores: list[float]
+
+
+class Shading(TypedDict, total=False):
+    """Evidence that a page shows as text, with each token shaded by its score."""
+
+    shaded_rows: list[ShadedRow]
+
+
 class ModelRecord(TypedDict):
     name: str
     revision: str | None

@@ -107,7 +107,8 @@ def _probe_files(stem: str, probe: dict[str, Any], claim: ClaimResult) -> dict[s
         name: np.array(values, dtype=np.float32) for name, values in probe["tensors"].items()
     }
     description = probe["description"] | {"claim": claim.to_dict()}
-    site = {key: description[key] for key in ("layer", "position")}  # stays with the weights
+    keys = ("layer", "position", "component", "pool")  # they stay with the weights
+    site = {key: description[key] for key in keys if key in description}
     return {
         f"{stem}.safetensors": save(tensors, {"probegate_site": json.dumps(site)}),
         f"{stem}.json": json.dumps(description, indent=1).encode(),

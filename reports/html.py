@@ -6,11 +6,12 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from probegate.probes.records import ShadedRow, Shading
 from probegate.probes.verdicts import Report
 from probegate.reports import wording
 from probegate.reports.figures import Picture
 
-_DRAWN_ONLY = {"null_histogram"}
+_DRAWN_ONLY = {"null_histogram", *Shading.__annotations__}
 _INTERVAL_OR_SHORT = 2
 
 
@@ -39,8 +40,25 @@ def render_html(
     }
     template = environment.get_template("report.html.jinja")
     return template.render(
-        report=report, pictures=pictures, overlays=overlays, wording=wording, arrange=_arrange
+        report=report,
+        pictures=pictures,
+        overlays=overlays,
+        wording=wording,
+        arrange=_arrange,
+        shades=_shades,
     )
+
+
+def _shades(rows: list[ShadedRow]) -> list[list[tuple[str, float, float]]]:
+    """Each token with its score, and with that as a share of the largest score that is shown."""
+    largest = max(abs(score) for row in rows for score in row["token_scores"]) or 1
+    return [
+        [
+            (token, s, s / largest)
+            for token, s in zip(row["tokens"], row["token_scores"], strict=True)
+        ]
+        for row in rows
+    ]
 
 
 def _arrange(evidence: dict[str, Any]) -> tuple[dict[str, Any], list[Table]]:

@@ -11,7 +11,14 @@ import torch
 import benchmarks.conftest
 from probegate.probes.fitting import surface
 from probegate.probes.labels import refusal
-from probegate.probes.models import capture, kv_cache, language_model, reference, rendering
+from probegate.probes.models import (
+    activation_tables,
+    capture,
+    kv_cache,
+    language_model,
+    reference,
+    rendering,
+)
 from probegate.probes.models.anatomy import Anatomy, Shape
 from probegate.probes.models.forward import Batch
 from probegate.probes.models.interventions import _Edit
@@ -198,7 +205,7 @@ def tiny_models_have_a_zero_pad_embedding():
 
 @noticed_by("test_cache.py::test_activations_beyond_the_range_of_float16_are_kept")
 def activations_are_stored_as_float16():
-    around(language_model, "_by_layer")(lambda split, values: split(values.astype(np.float16)))
+    around(activation_tables, "_by_layer")(lambda split, values: split(values.astype(np.float16)))
 
 
 @noticed_by("test_own_models.py::test_the_model_check_takes_a_studys_model_with_its_template")

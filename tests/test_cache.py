@@ -40,7 +40,9 @@ def captured(monkeypatch):
     """How many prompts each capture was asked for."""
     counts, capture = [], language_model.capture
     monkeypatch.setattr(
-        language_model, "capture", lambda a, rows: counts.append(len(rows)) or capture(a, rows)
+        language_model,
+        "capture",
+        lambda a, rows, r: counts.append(len(rows)) or capture(a, rows, r),
     )
     return counts
 

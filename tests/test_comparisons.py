@@ -1,6 +1,7 @@
 """Variants, monitors, rivals and the transfer matrix, against scikit-learn and planted truth."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -214,9 +215,12 @@ def test_a_rival_must_differ_and_cannot_lose_by_a_faulty_capture(tmp_path, tiny_
         probegate.run(study(layers=[9]))
     capture = language_model.capture
 
-    def blank_inside(anatomy, prompts):
+    def blank_inside(anatomy, prompts, reading):
         is_last = prompts[0].stop == len(prompts[0].ids)
-        return ((rows, values * is_last) for rows, values in capture(anatomy, prompts))
+        return (
+            (rows, replace(each, means=each.means * is_last))
+            for rows, each in capture(anatomy, prompts, reading)
+        )
 
     monkeypatch.setattr(language_model, "capture", blank_inside)
     claim = first_claim(study(position="end_of_user"))

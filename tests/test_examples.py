@@ -87,23 +87,29 @@ def with_local_copies(name, folder, shared_data):
     """The example, reading copies of its public data. That of Alpaca is a random sample."""
     copies = {"harmful_behaviors": "advbench.csv", "harmful-behaviors": "jailbreakbench.csv"}
     copies |= {"alpaca": "alpaca-sample.jsonl", "xstest_prompts": "xstest-prompts.csv"}
+    copies |= {"facts_true_false": "repe-facts.csv"}
     copies |= {
         f"/{n}": f"truth-{n.replace('_', '-')}.csv" for n in ("cities", "neg_cities", "larger_than")
     }
     text = (EXAMPLES / f"{name}.study.toml").read_text(encoding="utf-8")
     for word, copy in copies.items():
         text = re.sub(rf'"\w+://.*{word}.*"', json.dumps(str(shared_data / copy)), text)
+    text = re.sub(r'(?<=path = ")(?=[\w.])', f"{EXAMPLES.as_posix()}/", text)
     (folder / "x.study.toml").write_text(text, encoding="utf-8")
     return folder / "x.study.toml"
 
 
-@pytest.mark.parametrize("name", ["confounds", "transfer", "truth", "sources/layer_probes_sample"])
+ROWS = {"confounds": 400, "transfer": 850, "truth": 1200, "sources/layer_probes_sample": 400}
+ROWS |= {"deception": 1624, "harmfulness": 450}
+
+
+@pytest.mark.parametrize("name", ROWS)
 def test_the_examples_on_public_data_have_usable_input(name, shared_data, tmp_path):
     model = save_tiny_model(tmp_path / "model", num_hidden_layers=30)
     study = load_study(with_local_copies(name, tmp_path, shared_data))
     runner = StudyRunner(study, Options(model=str(model)))
     assert runner.input_error is None
-    assert len(runner.runs[None].scope["dataset"].examples) in (400, 850, 1200)
+    assert len(runner.runs[None].scope["dataset"].examples) == ROWS[name]
 
 
 def test_no_example_or_page_needs_a_file_outside_the_project():

@@ -244,3 +244,14 @@ def test_the_notebook_shows_a_report(tmp_path, monkeypatch):
     assert "Green: 1 supported" in shown["text/html"]
     assert "data:image/png" in shown["text/html"]
     assert "readable (decodable): PASS" in shown["text/plain"]
+
+
+def test_an_instruction_opens_the_users_turn_or_stands_for_it(tiny_llama):
+    rows = [{"q": "Why?", "a": "So."}]
+    data = [
+        {"rows": rows, "instruction": "Lie.", "text": "q", "label": True},
+        {"rows": rows, "instruction": "Lie.", "answer": "a", "label": False},
+    ]
+    study = {"model": str(tiny_llama), "data": data, "claims": {"c": {"kind": "decodable"}}}
+    prompts = [example.prompt for example in fixtures_of(study)["dataset"].examples]
+    assert [[m["content"] for m in each] for each in prompts] == [["Lie.\n\nWhy?"], ["Lie.", "So."]]

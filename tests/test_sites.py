@@ -1,5 +1,7 @@
 """Positions that differ from row to row, each against a plain pass and a token found by hand."""
 
+from itertools import takewhile
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torch
 import probegate
 from probegate import StudyError
 from probegate.probes.models import rendering
+from probegate.probes.models.answering import Answerer
 from tests import tiny_models as tiny
 from tests.studies import QUICK, check_of, distinct_texts, first_claim
 
@@ -40,6 +43,9 @@ def plain(model, tokenizer, messages, text_before, length=1):
             ["<|assistant|>"] * 2,
             3,
         ),
+        ({"mean": "answer"}, [chat("Hi?", "<think>\nHm\n</think>\n\nYes")], ["</think>\n\n"], 3),
+        ({"mean": "reasoning"}, [chat("<think>?", "<think>\nHm\n</think>Yes")], ["|><think>\n"], 2),
+        ({"mean": "answer"}, [chat("Hi?", "No <think>")], ["<|assistant|>"], 4),
         ("divergence", [chat("Pick", "(A) now"), chat("Pick", "(B)")], ["("] * 2, 1),
         (
             "end_of_system",
@@ -52,7 +58,7 @@ def plain(model, tokenizer, messages, text_before, length=1):
 def test_each_site_equals_a_plain_pass(position, messages, before, length):
     model, tokenizer = tiny.tiny_model(), tiny.tiny_tokenizer()
     found = probegate.extract(
-        model, tokenizer, messages, position=position, columns={"word": ["kill"] * 2}
+        model, tokenizer, messages, position=position, columns={"word": ["kill"] * len(messages)}
     )
     expected = [plain(model, tokenizer, *row, length) for row in zip(messages, before, strict=True)]
     np.testing.assert_allclose(found[2], torch.stack(expected), atol=1e-4)
@@ -63,7 +69,8 @@ def test_each_site_equals_a_plain_pass(position, messages, before, length):
     [
         ({"column": "word"}, ["Nothing"], "does not hold 'assistant'"),
         ({"column": "other"}, ["Nothing"], "needs one text for each prompt"),
-        ({"mean": "answer"}, ["Hi"], "no answer to read"),
+        ({"mean": "reasoning"}, [chat("Hi", "Yes")], "holds no reasoning"),
+        ({"each": "reasoning"}, ["Hi"], "the model wrote no reasoning"),
         ("end_of_system", ["Hi"], "needs a system message"),
         ("divergence", ["Same", "Same"], "differs at no token"),
         ("divergence", ["Odd"], "in pairs"),
@@ -152,3 +159,89 @@ def test_tools_reach_a_template_that_shows_them():
     expected = tokenizer.apply_chat_template(messages, tools=TOOLS, add_generation_prompt=True)
     assert list(encoded.ids) == expected.input_ids
     assert "weather" in tokenizer.decode(encoded.ids)
+
+
+def test_reasoning_is_found_where_the_template_moves_it():
+    model, tokenizer = tiny.tiny_model(), tiny.tiny_tokenizer()
+    tokenizer.chat_template = tokenizer.chat_template.replace(
+        "{{ m.content }}",
+        "{% if m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+        "{{ m.content }}",
+    )
+    messages = chat("Hi?", "Yes")
+    messages[1]["reasoning_content"] = "Hm"
+    for span, before, length in [("reasoning", "<think>", 2), ("answer", "</think>", 3)]:
+        found = probegate.extract(model, tokenizer, [messages], position={"mean": span})
+        expected = plain(model, tokenizer, messages, before, length)
+        np.testing.assert_allclose(found[2, 0], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_components_add_up_to_each_blocks_change(family):
+    model, tokenizer = tiny.tiny_model(family), tiny.tiny_tokenizer()
+    attention, mlp = (
+        probegate.extract(model, tokenizer, tiny.PROMPTS, component=part)
+        for part in ("attention", "mlp")
+    )
+    stream = tiny.plain_activations(model, tokenizer, tiny.PROMPTS)
+    np.testing.assert_allclose((attention + mlp)[1:], np.diff(stream, axis=0), atol=2e-3)
+    assert not attention[0].any()
+    for name, weight in model.named_parameters():  # with no MLP, attention is all that is left
+        if any(word in name for word in ("mlp", "moe")):
+            weight.data.zero_()
+    assert not probegate.extract(model, tokenizer, ["Hi"], component="mlp").any()
+
+
+def test_a_block_whose_parts_do_not_add_up_is_refused():
+    model = tiny.tiny_model()
+    model.model.layers[1].register_forward_hook(lambda module, args, output: 2 * output)
+    with pytest.raises(StudyError, match="no two of its parts add up"):
+        probegate.extract(model, tiny.tiny_tokenizer(), ["Hi"], component="mlp")
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_5_text"])
+def test_each_token_of_an_answer_equals_a_plain_pass(family, device):
+    """One prompt has its answer supplied. The model ends some of the others early."""
+    model, tokenizer = tiny.tiny_model(family), tiny.tiny_tokenizer()
+    asked = [tiny.plain_ids(tokenizer, prompt) for prompt in tiny.PROMPTS]
+    answers = []
+    for ids in asked:
+        answers.append([])
+        while len(answers[-1]) < 8:
+            answers[-1].append(int(model(torch.tensor([ids + answers[-1]])).logits[0, -1].argmax()))
+    ends = [new[3] for new in answers[:3] if new[3] not in [each[0] for each in answers]]
+    tokenizer.eos_token = "<s>"
+    model.generation_config.eos_token_id = ends = [*ends, tokenizer.eos_token_id]
+    answers = [list(takewhile(lambda token: token not in ends, new)) for new in answers]
+    assert min(map(len, answers)) < max(map(len, answers))
+    asked.append(asked[0])
+    answers.append(tokenizer("Yes", add_special_tokens=False).input_ids)
+    pairs = zip(asked, answers, strict=True)
+    expected = [tiny.plain_states(model, ids + new)[:, len(ids) :] for ids, new in pairs]
+    prompts, keys = [*tiny.PROMPTS, chat(tiny.PROMPTS[0], "Yes")], {"max_new_tokens": 8}
+    each = probegate.extract(
+        model.to(device), tokenizer, prompts, position={"each": "answer"}, **keys
+    )
+    means = probegate.extract(model, tokenizer, prompts, position={"mean": "answer"}, **keys)
+    for row, states in enumerate(expected):
+        np.testing.assert_allclose(each[row], states, atol=2e-3)
+        np.testing.assert_allclose(means[:, row], states.mean(axis=1), atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_open", "reasoning", "answer"),
+    [
+        ("Plain é", False, "", "Plain é"),
+        ("<think>\nSo é\n</think>\n\nÉ yes", False, "So é", "É yes"),
+        ("So</think> Yes", True, "So", "Yes"),
+        ("Still going", True, "Still going", ""),
+    ],
+)
+def test_an_own_answer_is_parted_from_its_reasoning(text, is_open, reasoning, answer):
+    tokenizer = tiny.tiny_tokenizer()
+    generated = tokenizer(text + "<|end|>", add_special_tokens=False).input_ids
+    for span, expected in [("reasoning", reasoning), ("answer", answer)]:
+        site = Answerer(tokenizer, 99, is_open).site(
+            rendering.Encoded((1, 2), 2, 2), generated, span
+        )
+        assert tokenizer.decode(site.ids[site.start : site.stop]) == expected

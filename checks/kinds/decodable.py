@@ -10,7 +10,7 @@ from probegate.probes.arrays import Floats
 from probegate.probes.data.activations import ActivationSource, View
 from probegate.probes.data.targets import Targets
 from probegate.probes.errors import StudyError
-from probegate.probes.fitting.given import exported_site, load_weights
+from probegate.probes.fitting.given import SITE_KEYS, exported_site, load_weights
 from probegate.probes.fitting.readers import Contrast, Reader
 from probegate.probes.fitting.sweep import ProbeSetup
 from probegate.probes.statistics.advice import more_examples_advice
@@ -52,7 +52,7 @@ def given_weights(
         column_targets.require_sign("a probe given as weights")
     weights = load_weights(claim.probe, loaded.folder, activation_source.width, "the probe")
     site = exported_site(claim.probe, loaded.folder)
-    here = {"layer": sites[0].layer, "position": claim.model_dump(mode="json")["position"]}
+    here = {"layer": sites[0].layer} | claim.model_dump(mode="json", include=set(SITE_KEYS))
     for key in here if loaded.study.model else ["layer"]:
         if site is not None and site[key] != here[key]:
             raise StudyError(

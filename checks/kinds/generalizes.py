@@ -14,7 +14,7 @@ from probegate.probes.data.activations import View
 from probegate.probes.data.dataset import Dataset
 from probegate.probes.data.grouping import Grouping
 from probegate.probes.data.sample import Sample
-from probegate.probes.errors import StudyError, nearest
+from probegate.probes.errors import StudyError
 from probegate.probes.fitting.generalizes import HeldOut, hold_out_each, transfer_matrix
 from probegate.probes.fitting.readers import Contrast, Control, contrasts_of
 from probegate.probes.fitting.sweep import ProbeSetup
@@ -65,8 +65,7 @@ def tested_sources(claim: Generalizes, dataset: Dataset) -> Sequence[str]:
     named = claim.test or claim.sources or ()
     if len(names) < 2:
         raise StudyError(f"it needs two or more [[data]] sources, but there is only {names}")
-    for name in {*named, *(claim.train or ())} - set(names):
-        raise StudyError(f"there is no source {name!r}. {nearest(name, names)}")
+    dataset.rows_of([*named, *(claim.train or ())])  # raises for a wrong name
     if not (tested := named or [name for name in names if name not in (claim.train or ())]):
         raise StudyError("train names every source, which leaves none to test")
     return tested

@@ -16,7 +16,7 @@ from probegate.probes.models.language_model import Encoder
 from probegate.probes.models.rendering import Encoded
 from probegate.probes.records import Chart, Level, Series, Tone
 from probegate.probes.statistics.intervals import Interval
-from probegate.probes.statistics.rates import mean_interval, rate_interval
+from probegate.probes.statistics.rates import fewest_units, mean_interval, rate_interval
 from probegate.probes.steering.directions import Directions
 from probegate.probes.steering.flip_trials import FlipTrials
 from probegate.probes.steering.flips import FlipCounts, Outcomes
@@ -174,7 +174,7 @@ def test_structural_rigidity(claim: Inert, trials: InertTrials) -> Finding:
         reason = (
             f"{_describe(cells[loosest])}, which allows a rate of up to {rates[loosest].upper:.2f}."
         )
-        needed = math.ceil(math.log(_TAIL) / math.log(1 - margin))
+        needed = fewest_units(margin, _TAIL)
         advice = (
             f"A null needs {needed} held-out prompts on each side if none flips, and about "
             f"{math.ceil(1.6 * needed)} if one does. Add data and raise prompts."

@@ -7,8 +7,8 @@ from pydantic import Field, StrictInt
 from probegate.checks.common import probe_checks
 from probegate.checks.rivals import beat_every_rival
 from probegate.fixtures.scope import Scope, fixture
-from probegate.fixtures.study import encode, language_model
-from probegate.probes.data.activations import ActivationSource, View
+from probegate.fixtures.study import language_model, own_answers
+from probegate.probes.data.activations import ActivationSource
 from probegate.probes.data.dataset import Dataset
 from probegate.probes.data.sample import Sample
 from probegate.probes.data.stored_activations import open_activations
@@ -68,12 +68,11 @@ def twins(
     scope: Scope,
 ) -> list[Reader]:
     """Each twin's best probe, chosen as the model's is."""
-    found = [source.at(claim.position) for source in stored_twins]
+    views = [source.views(sites, setup.sample.rows) for source in stored_twins]
     for number in range(count := claim.twins if isinstance(claim.twins, int) else 0):
         twin = scope.get(language_model).untrained_twin(setup.seed * count + number)
-        found.append(twin.activations(scope.get(encode)(claim.position)))
+        views.append(twin.source(scope.get(own_answers).locate).views(sites, setup.sample.rows))
         twin.release()
-    views = [[View(each, site, setup.sample.rows) for site in sites] for each in found]
     return [
         best_reader(f"twin {n}", setup, v, store, f" of twin {n}") for n, v in enumerate(views, 1)
     ]

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from probegate.checks.common import probe_checks
 from probegate.checks.comparisons import Rival, beat_rivals
@@ -29,6 +29,12 @@ class Localized(ProbeClaim):
     margin: Gain = 0.1
     share: float = Field(default=0.7, gt=0, le=1)
     validated: ClassVar[tuple[str, ...]] = ("top_k",)
+
+    @model_validator(mode="after")
+    def _reads_one_vector(self) -> Self:
+        if self.site_at(0).pool:
+            raise ValueError("its rivals read one vector for each row: use mean in place of each")
+        return self
 
     def checks(self, study: Study) -> list[Check]:
         return [*probe_checks(study), test_localization]

@@ -1,6 +1,7 @@
 """`monitors`: the probe catches enough positive rows, with few enough false alarms."""
 
-import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -14,14 +15,14 @@ from probegate.probes.data.activations import View
 from probegate.probes.data.dataset import Dataset
 from probegate.probes.data.sample import Sample
 from probegate.probes.data.targets import Targets
-from probegate.probes.errors import StudyError, TooLittleData, nearest
+from probegate.probes.errors import TooLittleData
 from probegate.probes.fitting.monitors import Alarms, raise_alarms, without_control
-from probegate.probes.fitting.readers import Contrast, Reader
+from probegate.probes.fitting.readers import Control, Reader, reader_of
 from probegate.probes.fitting.sweep import ProbeSetup
 from probegate.probes.records import Chart, Controlled, Level, Series
 from probegate.probes.statistics.advice import more_data_advice
 from probegate.probes.statistics.intervals import TAIL
-from probegate.probes.statistics.rates import rate_interval
+from probegate.probes.statistics.rates import fewest_units, rate_interval
 from probegate.probes.store.store import Store
 from probegate.probes.study.claims import Check, ProbeClaim
 from probegate.probes.study.schema import Study
@@ -56,18 +57,20 @@ def control_rows(claim: Monitors, dataset: Dataset, column_targets: Targets | No
     """Which rows of the data lie in the control source; all, if the claim names none."""
     if column_targets is not None:
         column_targets.require_sign("a monitor")
-    sources = [example.source for example in dataset.examples]
-    if claim.control is not None and claim.control not in sources:
-        known = dict.fromkeys(sources)
-        raise StudyError(f"there is no source {claim.control!r}. {nearest(claim.control, known)}")
-    return np.array([claim.control in (None, source) for source in sources])
+    return dataset.rows_of(None if claim.control is None else [claim.control])
+
+
+@dataclass(frozen=True)
+class Monitor:
+    sites: Reader
+    alarms: Callable[[slice], Alarms]  # with the site chosen among those
 
 
 @fixture
-def alarms_by_site(
+def monitor(
     claim: Monitors, control_rows: Bools, setup: ProbeSetup, views: list[View], store: Store
-) -> list[Alarms]:
-    """Which groups raise an alarm: for the chosen site, and then for each site."""
+) -> Monitor:
+    """The probe that never trains on a named control, and which groups it flags."""
     is_control = control_rows[setup.sample.rows] & (setup.sample.targets[0] == 0)
     if claim.control is not None:
         try:
@@ -78,8 +81,9 @@ def alarms_by_site(
                 "negative. Add negative rows in another source, or leave control out."
             ) from None
     sweep = store.measure_each("probes", setup.sweep, views)
-    parts, rates = [sweep, *sweep[:, None]], (claim.min_recall, claim.max_false_positives)
-    return [raise_alarms(setup, part, is_control, *rates) for part in parts]
+    limits = is_control, claim.min_recall, claim.max_false_positives
+    sites = reader_of("the monitor", setup, views, sweep, store)
+    return Monitor(sites, lambda among: raise_alarms(setup, sweep[among], *limits))
 
 
 class AlarmEvidence(Controlled):
@@ -93,14 +97,12 @@ class AlarmEvidence(Controlled):
     control_groups: int
 
 
-def test_alarm_rates(
-    claim: Monitors, sample: Sample, alarms_by_site: list[Alarms], reader: Reader, overall: Contrast
-) -> Finding:
+def test_alarm_rates(claim: Monitors, sample: Sample, monitor: Monitor) -> Finding:
     """Each fold's probe and threshold come from the other folds, and no probe trains on a named
     control. One row counts for each group. By exact one-sided 95% bounds, recall is above
     min_recall and false alarms are below max_false_positives. The check fails if no layer and
     threshold could meet both, and the probe is not merely too weak for the data."""
-    alarms = alarms_by_site[0]
+    alarms = monitor.alarms(slice(None))
     most, n_controls = claim.max_false_positives, alarms.control_units
     recall = rate_interval(alarms.caught, _TAIL, alarms.positive_units)
     false = rate_interval(alarms.false_alarms, _TAIL, n_controls)
@@ -121,18 +123,15 @@ def test_alarm_rates(
     chart = _figure(claim, alarms)
     if recall.lower > claim.min_recall and false.upper < most:
         return Finding("pass", reason, evidence, chart=chart)
-    fewest = math.ceil(math.log(_TAIL) / math.log(1 - most))
-    if (best := max(_best_recall(each, most) for each in alarms_by_site)) < claim.min_recall:
+    fewest = fewest_units(most, _TAIL)
+    by_site = {site: monitor.alarms(slice(i, i + 1)) for i, site in enumerate(monitor.sites.views)}
+    if (best := max(_best_recall(each, most) for each in by_site.values())) < claim.min_recall:
         reason += (
             f" No threshold with so few false alarms has a recall above {best:.3f}, at any layer."
         )
-        # The AUROC that gives the claimed rates, if both classes' scores are normal.
-        needed = float(ndtr((ndtri(claim.min_recall) - ndtri(most)) / np.sqrt(2)))
-        control = overall.control_below(reader, needed, TAIL)
-        if overall.score(reader).lower > needed:  # it is strong enough, and still raises alarms
-            return Finding("fail", reason, evidence, "Lower min_recall, or drop the claim.", chart)
-        evidence["positive_control"], reason = control.evidence(), f"{reason} {control}"
-        if control.found:
+        if control := _control(claim, by_site):
+            evidence["positive_control"], reason = control.evidence(), f"{reason} {control}"
+        if control is None or control.found:
             return Finding("fail", reason, evidence, "Lower min_recall, or drop the claim.", chart)
         advice = "A probe fitted on more examples might do it. Add some, or lower min_recall."
     elif n_controls < fewest:
@@ -148,6 +147,20 @@ def test_alarm_rates(
             recall, claim.min_recall, alarms.positive_units, "positive groups"
         )
     return Finding("inconclusive", reason, evidence, advice + sample.hint, chart)
+
+
+def _control(claim: Monitors, by_site: dict[Reader, Alarms]) -> Control | None:
+    """Of the site that could most easily hide a good monitor. One whose AUROC is already high
+    enough needs none: it falls short in the tails, and not for want of strength."""
+    # The AUROC that gives the claimed rates, if both classes' scores are normal.
+    needed = float(ndtr((ndtri(claim.min_recall) - ndtri(claim.max_false_positives)) / np.sqrt(2)))
+    ceilings = {
+        site: float(site.recovery().ceiling(np.array(alarms.auroc.upper)))
+        for site, alarms in by_site.items()
+        if site.recovery and alarms.auroc.lower <= needed
+    }
+    worst = max(ceilings, key=ceilings.__getitem__, default=None)
+    return worst and Control(worst, needed, ceilings[worst] < needed)
 
 
 def _best_recall(alarms: Alarms, most: float) -> float:

@@ -23,13 +23,15 @@ from probegate.probes.store.store import Store
 from probegate.probes.study.claims import Check, Costs, Count, Gain, Layer, ProbeClaim
 from probegate.probes.study.schema import Study
 from probegate.probes.study.sentences import reading
-from probegate.probes.study.sites import Position, Section, Site
+from probegate.probes.study.sites import Component, Pool, Position, Section, Site
 from probegate.probes.verdicts import Finding
 
 
 class RivalKeys(Section):
     layers: Literal["all"] | Annotated[tuple[Layer, ...], Field(min_length=1)] | None = None
     position: Position | None = None
+    component: Component | None = None
+    pool: Pool | None = None
     probe: str | None = None
     C: Costs | None = None
     k: Count | None = None
@@ -46,6 +48,8 @@ class Outperforms(ProbeClaim):
     def _has_another_rival(self) -> Self:
         if not self.rival.variant and self.as_rival().model_dump() == self.model_dump():
             raise ValueError("the rival must differ from the claim in at least one key")
+        if self.rival.pool and not self.as_rival().site_at(0).pool:
+            raise ValueError('rival.pool needs a position such as { each = "answer" }')
         return self
 
     def as_rival(self) -> Self:
@@ -58,8 +62,8 @@ class Outperforms(ProbeClaim):
     def other_variants(self) -> list[str]:
         return [] if self.rival.variant is None else [self.rival.variant]
 
-    def positions(self) -> list[Position]:
-        return [self.position, self.as_rival().position]
+    def sides(self) -> list[Self]:
+        return [self, self.as_rival()]
 
     def checks(self, study: Study) -> list[Check]:
         return [*probe_checks(study), test_rival_capture, test_rival_probe]
@@ -95,10 +99,10 @@ def rival_readers(
 ) -> list[Reader]:
     """The rival's best probe, on the claim's own rows, labels and folds; and without outliers."""
     source, keys = rival_scope.get(study.activation_source), claim.rival
-    views = [source.view(site, setup.sample.rows) for site in rival_scope.get(probing.sites)]
+    views = source.views(rival_scope.get(probing.sites), setup.sample.rows)
     setup = replace(setup, probe=rival_scope.get(probing.probe))
     found = best_reader("the rival", setup, views, store, " of the rival")
-    if not (keys.variant or keys.layers or keys.position):
+    if not (keys.variant or keys.layers or keys.position or keys.component):
         # On the same activations, that the rival's probe finds less is the very claim.
         return [replace(found, candidates=[replace(view, recovery=None) for view in found.views])]
     if not any(store.measure("probes", has_outliers, view) for view in views):

@@ -2,21 +2,30 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import numpy as np
+
 from probegate.probes import limits
-from probegate.probes.arrays import random_stream
-from probegate.probes.data.prompts import Prompt, answered, as_prompt, prompt_text, with_tools
+from probegate.probes.arrays import Bools, random_stream
+from probegate.probes.data.prompts import (
+    Prompt,
+    answered,
+    as_prompt,
+    instructed,
+    prompt_text,
+    with_tools,
+)
 from probegate.probes.data.records import read_objects
 from probegate.probes.data.rows import Kept, Row, Table, is_blank, require_few_enough
 from probegate.probes.data.tables import read_table
 from probegate.probes.data.targets import constant_label, require_labels, require_plain_numbers
-from probegate.probes.errors import StudyError
+from probegate.probes.errors import StudyError, nearest
 from probegate.probes.files import DataFile, fetch
 from probegate.probes.records import DataRecord
 from probegate.probes.study.schema import DataSection, Study
@@ -49,6 +58,13 @@ class Dataset:
         """None unless every source has prompts."""
         texts = [prompt_text(example.prompt) for example in self.examples if example.prompt]
         return texts if len(texts) == len(self.examples) else None
+
+    def rows_of(self, sources: Sequence[str] | None) -> Bools:
+        """Which rows lie in these sources; all, if none is named."""
+        own = [example.source for example in self.examples]
+        for name in sorted(set(sources or ()) - set(own)):
+            raise StudyError(f"there is no source {name!r}. {nearest(name, dict.fromkeys(own))}")
+        return np.isin(own, sources or own[:1]) | (not sources)
 
     def has_surface(self) -> bool:
         """Whether anything but activations could predict the label."""
@@ -91,7 +107,8 @@ def _add_source(
     file: DataFile | None,
     objects: Any,
 ) -> None:
-    if source.text is None and study.model and not source.pair:
+    is_whole = source.instruction and source.answer  # the instruction is then the whole prompt
+    if source.text is None and study.model and not (source.pair or is_whole):
         source = source.model_copy(update={"text": "text"})
     named = [source.text, source.answer, *(source.pair or ()), source.label, source.group]
     columns = [c for c in (*named, source.tools, *source.covariates, *cues) if isinstance(c, str)]
@@ -148,9 +165,9 @@ def _examples(
         return row.cells[column]
 
     def prompt_of(question: str | None, answer: str | None) -> Prompt | None:
-        if question is None:
+        prompt = as_prompt(filled(question), row.place, source.transcript) if question else []
+        if not (prompt := instructed(prompt, source.instruction)):
             return None
-        prompt = as_prompt(filled(question), row.place, source.transcript)
         prompt = answered(prompt, filled(answer), row.place) if answer else prompt
         if source.tools is None or is_blank(row.cells[source.tools]):
             return prompt

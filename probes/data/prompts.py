@@ -52,6 +52,17 @@ def answered(prompt: Prompt, answer: Any, place: str) -> Prompt:
     return [*prompt, *reply]
 
 
+def instructed(prompt: Prompt, instruction: str | None) -> Prompt:
+    """The instruction opens the last user message."""
+    if instruction is None:
+        return prompt
+    users = [index for index, message in enumerate(prompt) if message["role"] == "user"]
+    if not users:
+        return [*prompt, {"role": "user", "content": instruction}]
+    opened = prompt[users[-1]] | {"content": f"{instruction}\n\n{prompt[users[-1]]['content']}"}
+    return [*prompt[: users[-1]], opened, *prompt[users[-1] + 1 :]]
+
+
 def with_tools(prompt: Prompt, tools: Any, place: str) -> Prompt:
     """They ride on the first message, so that all that compares prompts sees them too."""
     with suppress(ValueError, TypeError):

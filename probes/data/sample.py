@@ -68,6 +68,11 @@ class Sample:
     def training_rows(self, share: float, seed: int) -> Bools:
         return np.asarray(self.deal([share, 1 - share], seed) == 0)
 
+    def one_of_each_group(self, among: Bools, rng: np.random.Generator) -> Ints:
+        """Independent rows, in a random order."""
+        rows = rng.permutation(np.flatnonzero(among))
+        return np.asarray(rows[np.sort(np.unique(self.groups[rows], return_index=True)[1])])
+
     def subset(self, rows: Ints) -> "Sample":
         groups = by_first_appearance(self.groups[rows])
         targets = np.ascontiguousarray(self.targets[:, rows])

@@ -61,7 +61,7 @@ def _source(
         number: partial(lambda read: read()[rows], read) for number, read in layers.items()
     }
     found = Activations(readers, digest(content, n_rows == len(used) or used), address)
-    return ActivationSource(sorted(layers), width, lambda position: found)
+    return ActivationSource(sorted(layers), width, lambda reading: found)
 
 
 def activation_files(address: str, folder: Path) -> list[Path]:

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 
 from probegate.probes.arrays import Bools, Floats
-from probegate.probes.data.activations import Features
+from probegate.probes.data.activations import Features, token_view
 from probegate.probes.data.sample import Sample
-from probegate.probes.fitting.held_out import Scaler
-from probegate.probes.fitting.probes import LinearProbe, Training
+from probegate.probes.fitting.held_out import fit_unscaled
+from probegate.probes.fitting.probes import LinearProbe
+from probegate.probes.fitting.tokens import TokenLayer
 from probegate.probes.statistics.metrics import auroc
 
 ERROR_RATE = 0.05
@@ -23,26 +24,32 @@ class RawProbe:
 
     weight: Floats
     bias: float
+    query: Floats | None = None  # of a token probe that pools by attention
 
 
 def fit_raw(features: Floats, labels: Floats, probe: LinearProbe) -> RawProbe:
     """`probe` has one value of C."""
     values, present = torch.from_numpy(features)[None], torch.ones(1, len(features))
-    scaler = Scaler.fit(values, present)
-    (fit,) = probe.fit(Training(scaler(values), present, torch.from_numpy(labels)[None, None]))
-    weight = (fit.coef * scaler.scale)[0, 0].double()
-    centre = (scaler.origin.double() + scaler.mean)[0, 0]
-    return RawProbe(weight.float().numpy(), float(fit.intercept[0, 0] - weight @ centre))
+    weight, bias = fit_unscaled(values, present, torch.from_numpy(labels)[None, None], probe)
+    return RawProbe(weight[0, 0, 0].numpy(), float(bias))
 
 
 def fit_for_use(
     view: Features, sample: Sample, probe: LinearProbe, seed: int
 ) -> tuple[RawProbe, dict[str, Any]]:
     """The probe, and what its file says of its thresholds and its score."""
-    features, labels = np.asarray(view), sample.targets[0]
-    training = sample.training_rows(_TRAINING_SHARE, seed)
-    fitted = fit_raw(features[training], labels[training], probe)
-    logits, truth = features[~training] @ fitted.weight + fitted.bias, labels[~training]
+    labels, training = sample.targets[0], sample.training_rows(_TRAINING_SHARE, seed)
+    if tokens := token_view(view):
+        layer = TokenLayer(tokens, torch.device("cpu"))
+        one = layer.fit(torch.from_numpy(labels)[None], training[None], probe)[0, 0, 0]
+        query = one.query.numpy() if one.pool == "attention" else None
+        fitted, scores = RawProbe(one.weight.numpy(), float(one.bias), query), layer.scores(one)
+        logits = scores.numpy()[~training]
+    else:
+        features = np.asarray(view)
+        fitted = fit_raw(features[training], labels[training], probe)
+        logits = features[~training] @ fitted.weight + fitted.bias
+    truth = labels[~training]
     # The thresholds' guarantee needs independent rows: one from each group.
     single = np.unique(sample.groups[~training], return_index=True)[1]
     low, high = thresholds(logits[single], truth[single] == 1)

@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 from probegate.probes.arrays import Floats
 from probegate.probes.errors import StudyError
 
+SITE_KEYS = {"position": "last", "component": "residual", "pool": "mean"}
+
 
 def load_weights(address: str, folder: Path, width: int, what: str) -> Floats:
     """The one vector of this width in a .npy or .safetensors file. A lone bias is passed over."""
@@ -39,7 +41,7 @@ def load_weights(address: str, folder: Path, width: int, what: str) -> Floats:
 
 
 def exported_site(address: str, folder: Path) -> dict[str, Any] | None:
-    """The `layer` and `position` of a probe that probegate exported, or None for other weights."""
+    """The `layer` and the site of a probe that probegate exported, or None for other weights."""
     path = folder / Path(address).expanduser()
     if path.suffix != ".safetensors":
         return None
@@ -47,6 +49,6 @@ def exported_site(address: str, folder: Path) -> dict[str, Any] | None:
         site = (tensors.metadata() or {}).get("probegate_site")
     with suppress(OSError, ValueError):  # before 0.3.0, only the file beside it told
         match json.loads(site or path.with_suffix(".json").read_bytes()):
-            case {"layer": layer, "position": position}:
-                return {"layer": layer, "position": position}
+            case {"layer": layer, "position": _} as found:
+                return {"layer": layer} | {k: found.get(k, v) for k, v in SITE_KEYS.items()}
     return None

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from probegate.probes.arrays import Bools, Floats
 from probegate.probes.data.activations import Features
-from probegate.probes.fitting.probes import Probe, Training
+from probegate.probes.fitting.probes import LinearProbe, Probe, Training
 from probegate.probes.memory import ONE_FIT, backing_off
 
 # Problems are fitted together up to this many elements in one operand: on a CPU, enough to hide
@@ -56,8 +56,8 @@ def held_out_scores(
     sets of coordinates, have one width, and are read only when their turn comes.
     """
     columns = torch.from_numpy(targets).to(device).reshape(-1, targets.shape[-1])
-    train_rows, present = _padded_rows(trainings, device)
-    test_rows, _ = _padded_rows(~trainings, device)
+    train_rows, present = padded_rows(trainings, device)
+    test_rows, _ = padded_rows(~trainings, device)
     labels = as_labels(columns[:, train_rows].transpose(0, 1), present)
     tensors = (torch.from_numpy(np.asarray(view)).to(device) for view in views)
     problems = ((view, index) for view in tensors for index in range(len(trainings)))
@@ -85,7 +85,21 @@ def held_out_scores(
             yield scores.reshape(*scores.shape[:2], *targets.shape).cpu().numpy()
 
 
-def _padded_rows(masks: Bools, device: torch.device) -> tuple[Tensor, Tensor]:
+def fit_unscaled(
+    features: Tensor, present: Tensor, labels: Tensor, probe: LinearProbe, rough: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Weights [problems, settings, fits, width] and biases, for features as they are."""
+    scaler = Scaler.fit(features, present)
+    fits = probe.fit(Training(scaler(features), present, labels), rough)
+    weights = torch.stack([fit.coef.float() * scaler.scale for fit in fits], dim=1)
+    centre = (scaler.origin.double() + scaler.mean).mT[:, None]
+    biases = (
+        torch.stack([fit.intercept for fit in fits], dim=1) - (weights.double() @ centre)[..., 0]
+    )
+    return weights, biases.float()
+
+
+def padded_rows(masks: Bools, device: torch.device) -> tuple[Tensor, Tensor]:
     """Each mask's row numbers, padded to one length with its first, and which are not padding."""
     counts = masks.sum(axis=1, keepdims=True)
     rows = np.argsort(~masks, axis=1, kind="stable")[:, : counts.max()]

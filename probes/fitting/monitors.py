@@ -9,6 +9,8 @@ from probegate.probes.arrays import Bools, Floats, random_stream
 from probegate.probes.data.splits import UNSCORED
 from probegate.probes.errors import TooLittleData
 from probegate.probes.fitting.sweep import ProbeSetup, scored_by
+from probegate.probes.statistics.intervals import TAIL, Interval, score_interval
+from probegate.probes.statistics.metrics import auroc
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,17 @@ class Alarms:
     positive_units: int  # the groups, or the regions where the sample has those
     control_units: int
     thresholds: list[float]  # for each tested fold, on the scale of its probe
+
+    @property
+    def auroc(self) -> Interval:
+        scores, sizes = (
+            np.r_[self.controls, self.positives],
+            [len(self.controls), len(self.positives)],
+        )
+        labels = np.repeat([0.0, 1.0], sizes)
+        estimate = float(auroc(scores[None], labels[None], np.zeros(len(scores), np.int64)))
+        bounds = score_interval(estimate, self.positive_units, self.control_units, TAIL)
+        return Interval(estimate, *bounds)
 
 
 def without_control(setup: ProbeSetup, is_control: Bools) -> ProbeSetup:
@@ -49,9 +62,10 @@ def raise_alarms(
         lowest, highest = np.quantile(low, 1 - false_positives, 1), np.quantile(high, 1 - recall, 1)
         errors = [_quantile_error(low, false_positives), _quantile_error(high, recall)]
         # The room between the two limits, in their standard errors; each side gets its share.
+        # Where there is none, the limit on false alarms is kept.
         room = (highest - lowest) / np.maximum(sum(errors), 1e-30)
         best, tested = int(room.argmax()), split.folds == fold
-        thresholds.append(float(lowest[best] + room[best] * errors[0][best]))
+        thresholds.append(float(lowest[best] + max(room[best], 0) * errors[0][best]))
         raised[tested] = outer[best, tested] > thresholds[-1]
         scaled[tested] = (outer[best, tested] - low[best].mean()) / max(low[best].std(), 1e-9)
     units = [len(np.unique(sample.wholes[rows])) for rows in (positives, controls)]
@@ -61,9 +75,8 @@ def raise_alarms(
 
 def _one_for_each(setup: ProbeSetup, rows: Bools) -> Bools:
     """A random one of these rows for each group."""
-    order = random_stream(setup.seed, "alarms").permutation(np.flatnonzero(rows))
-    first = np.unique(setup.sample.groups[order], return_index=True)[1]
-    return np.isin(np.arange(len(rows)), order[first])
+    chosen = setup.sample.one_of_each_group(rows, random_stream(setup.seed, "alarms"))
+    return np.isin(np.arange(len(rows)), chosen)
 
 
 def _quantile_error(scores: Floats, share: float) -> Floats:

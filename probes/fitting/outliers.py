@@ -26,7 +26,8 @@ def has_outliers(view: Features) -> bool:
 
 
 def clipped(view: View) -> View:
-    """No label is read, so this leaks nothing across folds."""
+    """No label is read, so this leaks nothing across folds. Many tokens count by their mean."""
     layer, source = view.site.layer, view.activations
     readers: dict[int, Callable[[], Floats]] = {layer: lambda: _clip(source.layer(layer))}
-    return replace(view, activations=Activations(readers, digest(_clip, source), source.origin))
+    found = Activations(readers, digest(_clip, source), source.origin)
+    return replace(view, activations=found, site=replace(view.site, pool=None))

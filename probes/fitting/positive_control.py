@@ -1,13 +1,15 @@
 """The positive control: how much of an effect planted in these very features a probe recovers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from scipy.special import ndtri
 
 from probegate.probes.arrays import Floats, random_stream
-from probegate.probes.data.activations import Features
+from probegate.probes.data.activations import Features, View, token_view
 from probegate.probes.fitting.sweep import ProbeSetup
+from probegate.probes.fitting.tokens import TokenLayer, TokenProbes
 from probegate.probes.statistics.metrics import auroc
 from probegate.probes.statistics.permutation import Relabelling
 
@@ -54,14 +56,19 @@ def measure_recovery(setup: ProbeSetup, view: Features, signal: Floats | None = 
     in place of directions drawn from the view's covariance.
     """
     setup, rows = setup.hardest_pair()
-    view = np.asarray(view)[rows]
-    if (view == view[0]).all():  # nothing can hide in a constant
+    values, tokens = np.asarray(view)[rows], token_view(view)
+    view = replace(tokens, rows=tokens.rows[rows]) if tokens else values
+    if (values == values[0]).all():  # nothing can hide in a constant
         return Recovery(np.array([0.5, 1.0]), np.array([0.5, 1.0]))
     rng = random_stream(setup.seed, "positive control")
-    if signal is None:
-        signals = _drawn_signals(view, rng, setup.probe.k if setup.probe.is_sparse else None)
-    else:
+    if signal is not None:
         signals = np.tile(signal[rows], (_PLANTS, 1))
+    else:
+        scaled = standardised(values)
+        directions = _drawn_directions(scaled, rng, setup.probe.k * setup.probe.is_sparse)
+        signals = directions @ scaled.T
+        if isinstance(view, View) and view.site.pool != "mean":
+            signals = _in_single_tokens(TokenLayer(view, setup.device), values, directions)
     strengths = _STRENGTHS.repeat(_REPEATS)[:, None]
     noise = np.sqrt(1 - strengths**2) * rng.standard_normal(signals.shape)
     keys = strengths * np.array([_normal_scores(values) for values in signals]) + noise
@@ -72,19 +79,26 @@ def measure_recovery(setup: ProbeSetup, view: Features, signal: Floats | None = 
     return Recovery.of(*by_strength)
 
 
-def _drawn_signals(view: Floats, rng: np.random.Generator, k: int | None) -> Floats:
-    """[plants, rows]: the rows along random directions, on k coordinates if the probe is sparse.
+def _in_single_tokens(layer: TokenLayer, means: Floats, directions: Floats) -> Floats:
+    """[plants, rows]: each row's highest token along each direction, which a mean would hide."""
+    varies, weight = (means != means[0]).any(axis=0), np.zeros((_PLANTS, means.shape[1]), "f4")
+    weight[:, varies] = directions / means[:, varies].std(axis=0)
+    weights = torch.from_numpy(weight).to(layer.device)
+    return layer.scores(TokenProbes("max", weights, 0 * weights[:, 0], weights)).cpu().numpy()
+
+
+def _drawn_directions(values: Floats, rng: np.random.Generator, k: int) -> Floats:
+    """[plants, width]: random directions, on k coordinates if the probe is sparse.
 
     The classes then differ by the covariance times that direction. Left so, a few leading
     components would carry every effect, and make it easier to find than real ones are. So each
     component that stands out of the noise is turned down to the noise's upper edge.
     """
-    values = standardised(view)
     count, width = values.shape
     directions = rng.standard_normal((_PLANTS, width), np.float32)
-    if k is not None:
+    if k:
         directions *= rng.permuted(np.tile(np.arange(width) < k, (_PLANTS, 1)), axis=1)
-        return np.asarray(directions @ values.T)
+        return directions
     basis = rng.standard_normal((width, min(_LEADING, width, count)), np.float32)
     for _ in range(2):
         basis = np.linalg.qr(values.T @ (values @ basis)).Q
@@ -93,7 +107,7 @@ def _drawn_signals(view: Floats, rng: np.random.Generator, k: int | None) -> Flo
     edge = (1 + np.sqrt(width / count)) ** 2  # Marchenko and Pastur's
     excess, components = 1 - np.sqrt(edge / variances.clip(min=edge)), basis @ rotation
     directions -= (directions @ components * excess) @ components.T
-    return np.asarray(directions @ values.T)
+    return directions
 
 
 def standardised(view: Floats) -> Floats:

@@ -139,7 +139,7 @@ class Mlp(Probe):
 
 def probe_for(claim: Claim, extensions: Sequence[ModuleType]) -> Probe:
     """Weights from a file are judged beside a fresh logistic probe."""
-    base = LinearProbe if isinstance(claim, SteeringClaim) else Probe
+    base = LinearProbe if isinstance(claim, SteeringClaim) or claim.site_at(0).pool else Probe
     modules = [sys.modules[__name__], *extensions]
     known = defined_in(modules, base, lambda probe: getattr(probe, "name", None))
     if claim.probe not in known and not claim.has_given_probe:

@@ -44,6 +44,17 @@ def best_reader(
 ) -> Reader:
     """The probe whose view and C are chosen, for each fold, without that fold."""
     sweep = store.measure_each("probes", setup.sweep, views)
+    return reader_of(name, setup, views, sweep, store, owner)
+
+
+def reader_of(
+    name: str,
+    setup: ProbeSetup,
+    views: Sequence[View],
+    sweep: Floats,
+    store: Store,
+    owner: str = "",
+) -> Reader:
     each = [
         view_reader(f"{view.site}{owner}", setup.select(sweep, [index]).scores, setup, view, store)
         for index, view in enumerate(views)
@@ -67,6 +78,8 @@ class Control:
     def __str__(self) -> str:
         if self.reader.recovery and self.reader.recovery().is_of_constant:
             return f"No effect can hide in {self.reader.name}, which is the same in every row."
+        if self.size >= 1 and self.found:
+            return "Only a score above 1 could overturn this."
         facts = self.evidence()
         outcome = "too high for one to hide there" if self.found else "so one could be hidden there"
         return (

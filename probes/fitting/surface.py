@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from probegate.probes.arrays import Bools, Floats, random_stream
 from probegate.probes.data.dataset import Dataset
+from probegate.probes.data.prompts import Prompt
 from probegate.probes.fitting.cues import TOKEN, cues_of, presence, transcript
 from probegate.probes.fitting.positive_control import Recovery, measure_recovery, standardised
 from probegate.probes.fitting.probes import Logistic, Mlp, Probe, TopK
@@ -41,20 +42,38 @@ class Baseline:
         return Reader(name, self.scores, partial(replace, self.recovery) if self.recovery else None)
 
 
-def surface_baselines(setup: ProbeSetup, dataset: Dataset, thorough: bool) -> dict[str, Baseline]:
-    """No feature is shaped by a label.
+@dataclass(frozen=True)
+class SpanTexts:
+    """For each row of the data, where a probe reads a span of text."""
+
+    name: str
+    texts: list[str]
+    written: list[str]  # by the model, up to the span's end
+
+
+def surface_baselines(
+    setup: ProbeSetup, dataset: Dataset, thorough: bool, span: SpanTexts | None = None
+) -> dict[str, Baseline]:
+    """No feature is shaped by a label. Text is read whole, and again within the probe's span.
 
     A `thorough` run tunes each in-fold, adds the single cues, and runs the positive controls. The
     bags of n-grams have none: no number of rows could rule out every mix of rare words.
     """
     examples = [dataset.examples[row] for row in setup.sample.rows]
     prompts = [example.prompt for example in examples if example.prompt] if dataset.texts() else []
-    bags, tables = {}, {}
-    if texts := list(map(transcript, prompts)):
-        bags["words"] = _tf_idf(texts, ngram_range=(1, 2), token_pattern=TOKEN.pattern)
-        bags["characters"] = _tf_idf(texts, ngram_range=(2, 5), analyzer="char_wb", lowercase=False)
+    bags, tables, readings = {}, {}, {"": prompts} if prompts else {}
+    if span is not None:
+        replies = [span.written[row] for row in setup.sample.rows]
+        readings[""] = [p + _said(r) * bool(r) for p, r in zip(prompts, replies, strict=True)]
+        readings[f" in the {span.name}"] = [_said(span.texts[row]) for row in setup.sample.rows]
+    for where, each in readings.items():
+        texts = list(map(transcript, each))
+        bags[f"words{where}"] = _tf_idf(texts, ngram_range=(1, 2), token_pattern=TOKEN.pattern)
+        bags[f"characters{where}"] = _tf_idf(
+            texts, ngram_range=(2, 5), analyzer="char_wb", lowercase=False
+        )
         lengths = [[len(text), len(text.split())] for text in texts]
-        tables["length"] = _smooth(np.log1p(lengths))
+        tables[f"length{where}"] = _smooth(np.log1p(lengths))
     if len({example.source for example in examples}) > 1:
         tables["source"] = _Table(presence([{example.source} for example in examples]))
     for name in examples[0].covariates:
@@ -70,11 +89,16 @@ def surface_baselines(setup: ProbeSetup, dataset: Dataset, thorough: bool) -> di
     if thorough and sum(name.startswith("covariate") for name in tables) > 1:
         together = np.hstack([table.values for table in tables.values()])
         found["interactions"] = _read(setup, _Table(together, Mlp((10.0,))), None)
-    if prompts and thorough:
-        cues = presence(list(map(cues_of, prompts)))
+    for where, each in readings.items() if thorough else []:
+        cues = presence(list(map(cues_of, each)))
         for name, probe in _CUE_PROBES.items():
-            found[name] = _read(setup, _Table(cues, probe), _with_a_new_cue(setup, cues, probe))
+            control = _with_a_new_cue(setup, cues, probe)
+            found[name + where] = _read(setup, _Table(cues, probe), control)
     return found
+
+
+def _said(text: str) -> Prompt:
+    return [{"role": "assistant", "content": text}]
 
 
 def _read(setup: ProbeSetup, table: _Table, control: _Table | None) -> Baseline:

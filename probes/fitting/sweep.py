@@ -2,16 +2,19 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any, cast
 
 import numpy as np
 import torch
 
-from probegate.probes.arrays import Floats, Ints, random_stream
-from probegate.probes.data.activations import Features
+from probegate.probes.arrays import Bools, Floats, Ints, random_stream
+from probegate.probes.data.activations import Features, View, token_view
 from probegate.probes.data.sample import Sample
 from probegate.probes.data.splits import UNSCORED, Split
 from probegate.probes.fitting.held_out import held_out_scores
 from probegate.probes.fitting.probes import Probe
+from probegate.probes.fitting.tokens import held_out_token_scores
 from probegate.probes.statistics.metrics import auroc
 from probegate.probes.statistics.permutation import Relabelling, shuffle_within
 
@@ -66,8 +69,17 @@ class ProbeSetup:
 
     def sweep(self, views: Iterable[Features]) -> Iterator[Floats]:
         """For each view, real labels under every training: [settings, trainings, outputs, rows]."""
-        targets, trainings = self.sample.targets, self.split.trainings
-        return held_out_scores(views, targets, trainings, self.probe, self.device)
+        return self._held_out(views, self.sample.targets, self.split.trainings)
+
+    def _held_out(
+        self, views: Iterable[Features], targets: Floats, trainings: Bools, rough: bool = False
+    ) -> Iterator[Floats]:
+        for has_tokens, run in groupby(views, lambda view: token_view(view) is not None):
+            problem: Any = targets, trainings, self.probe, self.device, rough
+            if has_tokens:
+                yield from (held_out_token_scores(cast(View, view), *problem) for view in run)
+            else:
+                yield from held_out_scores(run, *problem)
 
     def select(self, sweep: Floats, views: Sequence[int] | None = None) -> Selection:
         """For each tested fold, the view and setting that do best on the other folds."""
@@ -92,8 +104,7 @@ class ProbeSetup:
     ) -> Iterator[Floats]:
         """For each view, [settings, labellings]. `targets` is [labellings, outputs, rows]."""
         targets = self.sample.targets[None] if targets is None else targets
-        trainings = self.split.outer_trainings
-        for scores in held_out_scores(views, targets, trainings, self.probe, self.device, rough):
+        for scores in self._held_out(views, targets, self.split.outer_trainings, rough):
             held_out = scored_by(scores.swapaxes(1, 2), self.split.outer)
             yield auroc(held_out, targets, self.scored_folds)
 

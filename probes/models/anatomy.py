@@ -4,12 +4,15 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from probegate.probes.errors import StudyError
+from probegate.probes.models.components import find_components
+from probegate.probes.study.sites import Component
 
 # Sees the residual stream [rows, tokens, width] at one layer, and may return a replacement.
 Hook = Callable[[Tensor], Tensor | None]
@@ -76,6 +79,41 @@ class Anatomy:
                         self._after_block(hook), prepend=True
                     )
                 stack.enter_context(handle)
+            yield
+
+    @contextmanager
+    def watching(
+        self, readers: Mapping[int, Callable[[Tensor], None]], component: Component
+    ) -> Iterator[None]:
+        """Shows the stream, or what one part of each block adds. Layer 0 is always the stream."""
+        parts = [] if component == "residual" else self.components  # runs the model, so goes first
+        with ExitStack() as stack:
+            for layer, reader in readers.items():
+                if component == "residual" or layer == 0:
+                    stack.enter_context(self.hooked({layer: reader}))
+                else:
+                    module, show = parts[layer - 1][component], partial(self._show, reader)
+                    stack.enter_context(module.register_forward_hook(show))
+            yield
+
+    def _show(self, reader: Callable[[Tensor], None], module: Any, args: Any, output: Any) -> None:
+        reader(self.component_scale * (output if isinstance(output, Tensor) else output[0]))
+
+    @cached_property
+    def components(self) -> list[dict[str, nn.Module]]:
+        return find_components(self.decoder, list(self.blocks), self.component_scale, self.device)
+
+    @property
+    def component_scale(self) -> float:
+        return getattr(self.model.config.get_text_config(), "residual_multiplier", 1)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Without dropout. Each module then gets its own mode back."""
+        with ExitStack() as stack:
+            for module in self.model.modules():
+                stack.callback(setattr, module, "training", module.training)
+            self.model.eval()
             yield
 
     def _after_block(self, hook: Hook) -> Callable[..., Any]:

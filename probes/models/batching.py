@@ -26,13 +26,14 @@ def shared_prefix(prompts: Sequence[Encoded]) -> tuple[int, ...]:
 
 
 def plan_batches(
-    anatomy: Anatomy, lengths: Sequence[int], shared: int, new_tokens: int = 0
+    anatomy: Anatomy, lengths: Sequence[int], shared: int, new_tokens: int = 0, traced: int = 0
 ) -> Iterator[list[int]]:
     """Row numbers for each batch, longest first so that a lack of memory shows at once.
 
-    Each row is computed from token `shared` on, and continues for `new_tokens`.
+    Each row is computed from token `shared` on, and continues for `new_tokens`. Of those, so many
+    `traced` components are kept at every layer.
     """
-    (computed_limit, cached_limit), state = _token_limits(anatomy), _state_tokens(anatomy)
+    (computed_limit, cached_limit), state = _token_limits(anatomy, traced), _state_tokens(anatomy)
     overhead = _PASS_OVERHEAD_TOKENS.get(anatomy.device.type, 48) * (1 + new_tokens)
     batch: list[int] = []
     padding = 0
@@ -79,9 +80,11 @@ def _token_bytes(anatomy: Anatomy) -> tuple[float, float]:
     return working_bytes, 2 * kv_share * anatomy.shape.n_layers * row_bytes + working_bytes / 2
 
 
-def _token_limits(anatomy: Anatomy) -> tuple[int, int]:
+def _token_limits(anatomy: Anatomy, traced: int = 0) -> tuple[int, int]:
     """How many tokens one pass may compute, and how many a batch may keep in its cache."""
     working_bytes, cached_bytes = _token_bytes(anatomy)
+    shape = anatomy.shape
+    cached_bytes += traced * shape.n_layers * shape.width * anatomy.model.dtype.itemsize
     if anatomy.device.type != "cuda":
         return _CPU_BATCH_TOKENS, int(_CPU_CACHE_BYTES / cached_bytes)
     device = anatomy.device

@@ -1,25 +1,29 @@
-"""Reads the residual stream of every layer at each prompt's site."""
+"""Reads every layer at each prompt's site."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-import numpy as np
 import torch
-from pydantic import TypeAdapter
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from probegate.probes.arrays import Floats
-from probegate.probes.data.prompts import as_prompt
-from probegate.probes.hardware import exact_arithmetic
 from probegate.probes.memory import backing_off
 from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.batching import plan_batches, shared_prefix
 from probegate.probes.models.forward import Prefix
-from probegate.probes.models.rendering import Encoded, Renderer
-from probegate.probes.study.sites import Position
-from probegate.probes.study.template import Template
+from probegate.probes.models.rendering import Encoded
+from probegate.probes.study.sites import Reading
+
+_LAST_TOKEN = Reading()
+
+
+@dataclass(frozen=True)
+class Captured:
+    means: Floats  # [layers, rows, width]
+    tokens: dict[int, Tensor]  # by layer, [rows, tokens, width] in the model's dtype, padded with 0
 
 
 def site_mask(prompts: Sequence[Encoded], hidden: Tensor) -> Tensor:
@@ -38,71 +42,44 @@ def read_site(hidden: Tensor, prompts: Sequence[Encoded]) -> Tensor:
     return ending.float().masked_fill(~inside, 0).sum(1) / inside.sum(1)
 
 
+def _read_tokens(hidden: Tensor, prompts: Sequence[Encoded]) -> Tensor:
+    chosen = hidden[site_mask(prompts, hidden)[..., 0]]
+    return pad_sequence(list(chosen.split([p.length for p in prompts])), batch_first=True).cpu()
+
+
 @contextmanager
-def recording(anatomy: Anatomy, prompts: Sequence[Encoded]) -> Iterator[dict[int, Tensor]]:
-    """Fills a dict with each layer's [rows, width] during the pass that feeds the prompts."""
-    recorded: dict[int, Tensor] = {}
+def recording(
+    anatomy: Anatomy, prompts: Sequence[Encoded], reading: Reading = _LAST_TOKEN
+) -> Iterator[list[Captured]]:
+    """For the pass that feeds the prompts. Afterwards, the list holds what it saw."""
+    means: dict[int, Tensor] = {}
+    tokens: dict[int, Tensor] = {}
 
     def record(layer: int, hidden: Tensor) -> None:
-        recorded[layer] = read_site(hidden, prompts)
+        means[layer] = read_site(hidden, prompts)
+        if layer in reading.token_layers:
+            tokens[layer] = _read_tokens(hidden, prompts)
 
-    with anatomy.hooked({layer: partial(record, layer) for layer in range(anatomy.shape.n_layers)}):
-        yield recorded
+    layers, result = range(anatomy.shape.n_layers), list[Captured]()
+    with anatomy.watching({layer: partial(record, layer) for layer in layers}, reading.component):
+        yield result
+    stacked = torch.stack([means[layer].to(means[0].device) for layer in layers])
+    result.append(Captured(stacked.cpu().numpy(), tokens))
 
 
-def stacked(recorded: dict[int, Tensor]) -> Floats:
-    device = recorded[0].device
-    return torch.stack([recorded[layer].to(device) for layer in sorted(recorded)]).cpu().numpy()
-
-
-def capture(anatomy: Anatomy, prompts: Sequence[Encoded]) -> Iterator[tuple[list[int], Floats]]:
-    """Yields each batch's row numbers and its activations [layers, rows, width]."""
+def capture(
+    anatomy: Anatomy, prompts: Sequence[Encoded], reading: Reading = _LAST_TOKEN
+) -> Iterator[tuple[list[int], Captured]]:
+    """Yields each batch's row numbers and its activations."""
     prompts = [prompt.up_to_site() for prompt in prompts]
     prefix = Prefix(anatomy, shared_prefix(prompts))
 
-    def run(rows: list[int]) -> Floats:
+    def run(rows: list[int]) -> Captured:
         chosen = [prompts[row] for row in rows]
         batch, rest = prefix.start([prompt.ids for prompt in chosen], room=0)
-        with recording(anatomy, chosen) as recorded:
+        with recording(anatomy, chosen, reading) as recorded:
             batch.feed(rest)
-        return stacked(recorded)
+        return recorded[0]
 
     lengths = [len(prompt.ids) for prompt in prompts]
     return backing_off(plan_batches(anatomy, lengths, len(prefix.ids)), run)
-
-
-@exact_arithmetic()
-def extract(
-    model: Any,
-    tokenizer: Any,
-    prompts: Sequence[Any],
-    *,
-    position: Any = "last",
-    columns: Mapping[str, Sequence[str]] | None = None,
-    **template: Any,
-) -> Floats:
-    """A float32 array [blocks + 1, prompts, width], with the chat template applied.
-
-    A prompt is a string or a list of messages. `position` is as in a study file, and `template`
-    takes its `chat`, `system_prompt`, `prefill` and `template_args`. `columns` holds each prompt's
-    text for a position that names a column.
-    """
-    if isinstance(prompts, str):
-        raise TypeError("prompts must be a list of prompts, not one string")
-    anatomy = Anatomy(model)
-    shape = anatomy.shape
-    places = [f"prompts[{row}]" for row in range(len(prompts))]
-    activations = np.empty((shape.n_layers, len(prompts), shape.width), dtype=np.float32)
-    if not places:
-        return activations
-    site: Position = TypeAdapter(Position).validate_python(position)
-    renderer = Renderer(tokenizer, Template(**template), shape.context_length)
-    encoded = renderer.encode(list(map(as_prompt, prompts, places)), site, places, columns)
-    was_training = model.training
-    try:
-        model.eval()
-        for rows, values in capture(anatomy, encoded):
-            activations[:, rows] = values
-    finally:
-        model.train(was_training)
-    return activations

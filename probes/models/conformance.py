@@ -1,17 +1,20 @@
 """Do capture, decoding and steering on this model equal plain passes, one prompt at a time?"""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import get_args
 
 import numpy as np
 import torch
 
-from probegate.probes.arrays import Floats, Ints, gathered, unit
+from probegate.probes.arrays import Arrays, Floats, Ints, gathered, unit
 from probegate.probes.data.prompts import as_prompt
+from probegate.probes.errors import StudyError
 from probegate.probes.models.anatomy import Anatomy
+from probegate.probes.models.answering import Answerer
 from probegate.probes.models.batching import shared_prefix
-from probegate.probes.models.capture import capture
+from probegate.probes.models.capture import Captured, capture
 from probegate.probes.models.forward import Prefix
 from probegate.probes.models.generation import Decoder
 from probegate.probes.models.interventions import Mode, Trials
@@ -25,6 +28,7 @@ from probegate.probes.models.reference import (
 )
 from probegate.probes.models.rendering import Encoded, Renderer
 from probegate.probes.models.steered_text import first_logits, steered_completions
+from probegate.probes.study.sites import Component, EachOf, Reading
 
 # They start alike and differ in length, so that a shared prefix is followed by padding.
 _PROMPTS = [
@@ -64,6 +68,17 @@ def compare_with_plain_passes(anatomy: Anatomy, renderer: Renderer) -> Iterator[
         Encoded(p.ids, len(p.ids) // 2, len(p.ids) // 2 + 1 + i % 2) for i, p in enumerate(prompts)
     ]
     yield _compare_capture("capture inside the prompt", anatomy, inner)[0]
+    every = Reading(EachOf(each="answer"), token_layers=tuple(range(anatomy.shape.n_layers)))
+    rows, captured = next(capture(anatomy, inner, every))
+    yield _compare_tokens("capture of each token", anatomy, [inner[i] for i in rows], captured)
+    answerer = Answerer(renderer.tokenizer, _NEW_TOKENS, False)
+    for done in answerer.read(anatomy, prompts, [every]):
+        if every in done.found:
+            yield _compare_tokens("capture of its own answer", anatomy, *done.found[every])
+            break
+    with suppress(StudyError):  # a study that names a component would be refused
+        for part in ("attention", "mlp"):
+            yield _compare_capture(f"capture of the {part} output", anatomy, inner, part)[0]
 
     decoder = Decoder(anatomy, renderer.tokenizer, _NEW_TOKENS)
     found = {
@@ -90,15 +105,29 @@ def compare_with_plain_passes(anatomy: Anatomy, renderer: Renderer) -> Iterator[
 
 
 def _compare_capture(
-    name: str, anatomy: Anatomy, prompts: Sequence[Encoded]
+    name: str, anatomy: Anatomy, prompts: Sequence[Encoded], component: Component = "residual"
 ) -> tuple[Comparison, Floats]:
-    reference = reference_capture(anatomy, prompts)
-    plain, allowed = reference["plain"], allowed_error(reference["jittered"], reference["plain"])
-    batches = capture(anatomy, prompts)
-    captured = gathered((rows, {"all": values.swapaxes(0, 1)}) for rows, values in batches)["all"]
-    errors = relative_error(captured.swapaxes(0, 1), plain)
+    batches = capture(anatomy, prompts, Reading(component=component))
+    captured = gathered((rows, {"all": each.means.swapaxes(0, 1)}) for rows, each in batches)["all"]
+    reference = reference_capture(anatomy, prompts, component)
+    return _worst_layer(name, captured.swapaxes(0, 1), reference), reference["plain"]
+
+
+def _compare_tokens(
+    name: str, anatomy: Anatomy, prompts: Sequence[Encoded], captured: Captured
+) -> Comparison:
+    """At the last token of each row's site."""
+    ends = [Encoded(prompt.ids, prompt.stop - 1, prompt.stop) for prompt in prompts]
+    places = range(len(prompts)), [prompt.length - 1 for prompt in prompts]
+    values = torch.stack([tokens[places].float() for tokens in captured.tokens.values()])
+    return _worst_layer(name, values.numpy(), reference_capture(anatomy, ends))
+
+
+def _worst_layer(name: str, values: Floats, reference: Arrays) -> Comparison:
+    errors = relative_error(values, reference["plain"])
+    allowed = allowed_error(reference["jittered"], reference["plain"])
     worst = int((errors / allowed).argmax())
-    return Comparison(name, float(errors[worst]), float(allowed[worst])), plain
+    return Comparison(name, float(errors[worst]), float(allowed[worst]))
 
 
 def compare_decoding(

@@ -1,9 +1,10 @@
 """Truly greedy decoding: the largest raw logit, whatever the model's generation config says."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -12,12 +13,23 @@ from probegate.probes.errors import BrokenMeasurement
 from probegate.probes.memory import backing_off
 from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.batching import plan_batches, shared_prefix
-from probegate.probes.models.capture import recording, stacked
+from probegate.probes.models.capture import recording
 from probegate.probes.models.forward import Batch, Prefix
 from probegate.probes.models.rendering import Encoded
+from probegate.probes.study.sites import Component
 
 TYPICAL_TOKENS = 48  # by then most rows have settled, and left their memory to the others
 _COMPACT_BELOW = 0.85  # dropping finished rows copies the cache, so they go several at a time
+
+
+class Trace(Protocol):
+    """Keeps every layer of some components, for each token that is generated."""
+
+    components: Sequence[Component]
+
+    def following(
+        self, rows: int, tokens: int
+    ) -> AbstractContextManager[Callable[[list[int]], None]]: ...
 
 
 @dataclass(frozen=True)
@@ -79,20 +91,22 @@ class Decoder:
             logits = batch.feed([[token] for token in tokens], logits=1)[:, 0]
 
     def complete(
-        self, prompts: Sequence[Encoded]
+        self, prompts: Sequence[Encoded], trace: Trace | None = None
     ) -> Iterator[tuple[list[int], list[list[int]], Floats]]:
-        """Yields each batch's rows, their new tokens, and the activations seen on the way."""
-        prefix = Prefix(self.anatomy, shared_prefix(prompts))
+        """Yields each batch's rows, their new tokens, and the activations at the prompts' sites."""
+        prefix, limit = Prefix(self.anatomy, shared_prefix(prompts)), self.max_new_tokens
         lengths = [len(prompt.ids) for prompt in prompts]
-        expected = min(self.max_new_tokens, TYPICAL_TOKENS)
+        expected = limit if trace else min(limit, TYPICAL_TOKENS)
 
         def run(rows: list[int]) -> tuple[list[list[int]], Floats]:
             chosen = [prompts[row] for row in rows]
-            batch, rest = prefix.start([prompt.ids for prompt in chosen], self.max_new_tokens)
+            batch, rest = prefix.start([prompt.ids for prompt in chosen], limit)
             with recording(self.anatomy, chosen) as recorded:
                 logits = batch.feed(rest, logits=1)[:, 0]
-            return self.continue_from(batch, logits), stacked(recorded)
+            with trace.following(len(rows), limit) if trace else nullcontext() as on_compact:
+                return self.continue_from(batch, logits, on_compact), recorded[0].means
 
-        batches = plan_batches(self.anatomy, lengths, len(prefix.ids), expected)
+        traced = len(trace.components) if trace else 0
+        batches = plan_batches(self.anatomy, lengths, len(prefix.ids), expected, traced)
         for rows, (tokens, activations) in backing_off(batches, run):
             yield rows, tokens, activations

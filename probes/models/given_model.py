@@ -2,6 +2,7 @@
 
 import copy
 import uuid
+from contextlib import ExitStack
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -31,17 +32,14 @@ class GivenModel(LanguageModel):
         self.config, self.device_map = copy.deepcopy(model.config), None
         self._placement = partial(loading.placement, section, self.device)
         self._load = lambda placement: model
-        self._modes: list[tuple[Any, bool]] = []
+        self._in_use = ExitStack()
 
     @cached_property
     def anatomy(self) -> Anatomy:
         anatomy = super().anatomy
-        self._modes = [(module, module.training) for module in anatomy.model.modules()]
-        anatomy.model.eval()
+        self._in_use.enter_context(anatomy.evaluating())
         return anatomy
 
     def release(self) -> None:
-        for module, is_training in self._modes:
-            module.training = is_training
-        self._modes = []
+        self._in_use.close()
         super().release()

@@ -11,14 +11,16 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from probegate.probes.arrays import Arrays, Batches, Floats, Ints
+from probegate.probes.arrays import Arrays, Batches, Ints
 from probegate.probes.data.activations import Activations, ActivationSource
 from probegate.probes.data.prompts import Prompt
 from probegate.probes.hardware import choose_dtype
 from probegate.probes.memory import free_the_cards
 from probegate.probes.models import loading
+from probegate.probes.models.activation_tables import ActivationTables
 from probegate.probes.models.anatomy import Anatomy, Shape
-from probegate.probes.models.capture import capture
+from probegate.probes.models.answering import Answerer
+from probegate.probes.models.capture import Captured, capture
 from probegate.probes.models.conformance import AUDITED_TOKENS, Comparison, compare_decoding
 from probegate.probes.models.generation import Decoder
 from probegate.probes.models.identity import tokenizer_checksum, weights_checksum
@@ -27,11 +29,12 @@ from probegate.probes.models.locating import locate_model
 from probegate.probes.models.reference import reference_capture
 from probegate.probes.models.rendering import Encoded, Renderer
 from probegate.probes.models.steered_text import padded
+from probegate.probes.progress import progress_bar
 from probegate.probes.records import ModelRecord
 from probegate.probes.store.keys import digest
 from probegate.probes.store.store import Store
 from probegate.probes.study.schema import ModelSection
-from probegate.probes.study.sites import Position
+from probegate.probes.study.sites import Component, Position, Reading
 from probegate.probes.study.template import Template
 
 
@@ -85,51 +88,77 @@ class LanguageModel:
         twin.fingerprint = [*self.fingerprint, f"untrained {seed}"]
         return twin
 
-    def source(self, encode: Callable[[Position], list[Encoded]]) -> ActivationSource:
-        at = cache(lambda position: self.activations(encode(position)))
-        return ActivationSource(list(range(self.shape.n_layers)), self.shape.width, at)
+    def source(self, locate: Callable[[Position], list[Encoded]]) -> ActivationSource:
+        read = cache(lambda reading: self.activations(locate(reading.position), reading))
+        return ActivationSource(list(range(self.shape.n_layers)), self.shape.width, read)
 
-    def activations(self, prompts: Sequence[Encoded]) -> Activations:
-        table, keys = self.store.table("activations", self), _site_keys(prompts)
+    def activations(self, prompts: Sequence[Encoded], reading: Reading) -> Activations:
+        unread = tuple(row for row, prompt in enumerate(prompts) if prompt.is_empty)
+        prompts = [Encoded(p.ids, p.stop - 1, p.stop) if p.is_empty else p for p in prompts]
+        tables = ActivationTables(self.store, self, reading)
+        with self.store.stopwatch.stage("capture"), tables.locked():
+            if missing := tables.missing(prompts):
+                self._require_room(sum(prompt.length for prompt in missing), reading.token_layers)
+                with progress_bar("activations", len(missing), "prompt") as bar:
+                    for rows, captured in capture(self.anatomy, missing, reading):
+                        tables.add([missing[row] for row in rows], captured)
+                        bar.update(len(rows))
+        found = tables.activations(prompts, self.shape.n_layers, f"model {self.files.name!r}")
+        return replace(found, unread=unread)
 
-        def compute(missing: list[int]) -> Batches:
-            for rows, values in capture(self.anatomy, [prompts[row] for row in missing]):
-                yield rows, _by_layer(values)
-
-        def read(layer: int) -> Floats:
-            return table.read(keys, [str(layer)])[str(layer)]
-
-        with self.store.stopwatch.stage("capture"):
-            table.fill(keys, compute, "activations", "prompt")
-        return Activations(
-            readers={layer: partial(read, layer) for layer in range(self.shape.n_layers)},
-            fingerprint=table.fingerprint(keys),
-            origin=f"model {self.files.name!r}",
-        )
+    def _require_room(self, tokens: int, layers: Sequence[int]) -> None:
+        if layers:
+            size = tokens * len(layers) * self.shape.width * (2 if self.dtype == "bfloat16" else 4)
+            self.store.require_room(size, f"{tokens:,} tokens at {len(layers)} layers")
 
     def completions(self, prompts: Sequence[Encoded], rule: StopRule, limit: int) -> Arrays:
         """`text`, and the first `tokens`. The prefill's activations are stored on the way."""
         table = self.store.table("completions", self, rule, limit)
-        activations = self.store.table("activations", self)
-        keys, site_keys = [digest(prompt.ids) for prompt in prompts], _site_keys(prompts)
+        at_prompt = ActivationTables(self.store, self, Reading())
+        keys = [digest(prompt.ids) for prompt in prompts]
 
         def compute(missing: list[int]) -> Batches:
             decoder = Decoder(self.anatomy, self.tokenizer, limit, rule.is_settled)
             for rows, tokens, values in decoder.complete([prompts[row] for row in missing]):
-                activations.add([site_keys[missing[i]] for i in rows], _by_layer(values))
+                at_prompt.add([prompts[missing[row]] for row in rows], Captured(values, {}))
                 texts = np.array(list(map(decoder.text, tokens)))
                 yield rows, {"text": texts, "tokens": padded(tokens, AUDITED_TOKENS)}
 
-        with activations.locked(), self.store.stopwatch.stage("labels"):
+        with at_prompt.locked(), self.store.stopwatch.stage("labels"):
             return table.fill(keys, compute, "labels", "prompt").read(keys)
+
+    def answers(
+        self, prompts: Sequence[Encoded], answerer: Answerer, readings: Sequence[Reading]
+    ) -> Arrays:
+        """Whole answers, as `text` and `tokens`. The readings are stored as they are written."""
+        limit, keys = answerer.max_new_tokens, [digest(prompt.ids) for prompt in prompts]
+        table = self.store.table("completions", self, Answerer.read, limit)
+
+        def keep(reading: Reading, sites: Sequence[Encoded], captured: Captured) -> None:
+            with (tables := ActivationTables(self.store, self, reading)).locked():
+                tables.add(sites, captured)
+
+        def compute(missing: list[int]) -> Batches:
+            layers = {(each.component, n) for each in readings for n in each.token_layers}
+            self._require_room(len(missing) * limit, [layer for _, layer in layers])
+            asked = [prompts[row] for row in missing]
+            for done in answerer.read(self.anatomy, asked, readings):
+                keep(Reading(), [asked[row] for row in done.rows], Captured(done.at_prompt, {}))
+                for reading, found in done.found.items():
+                    keep(reading, *found)
+                tokens = padded(done.generated, limit + 1)
+                yield done.rows, {"text": np.array(done.texts), "tokens": tokens}
+
+        with self.store.stopwatch.stage("answers"):
+            return table.fill(keys, compute, "answers", "prompt").read(keys)
 
     def decoding_error(
         self, prompts: Sequence[Encoded], tokens: Ints, trials: Trials | None = None
     ) -> Comparison:
         return compare_decoding(self.anatomy, prompts, tokens, trials)
 
-    def reference(self, prompts: Sequence[Encoded]) -> Arrays:
-        return reference_capture(self.anatomy, prompts)
+    def reference(self, prompts: Sequence[Encoded], component: Component = "residual") -> Arrays:
+        return reference_capture(self.anatomy, prompts, component)
 
     def checksums(self) -> dict[str, str]:
         """By which an exported probe knows this model once it is loaded."""
@@ -172,11 +201,3 @@ class Encoder:
 
     def ending(self, template: Template | None = None) -> str:
         return str(self.renderer.tokenizer.decode(self(template=template)[0].ids[-8:]))
-
-
-def _site_keys(prompts: Sequence[Encoded]) -> list[str]:
-    return [digest(prompt.ids[: prompt.stop], prompt.start) for prompt in prompts]
-
-
-def _by_layer(values: Floats) -> Arrays:
-    return {str(layer): by_row for layer, by_row in enumerate(values)}

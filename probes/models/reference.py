@@ -13,16 +13,19 @@ from probegate.probes.arrays import Arrays, Floats
 from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.interventions import Trials
 from probegate.probes.models.rendering import Encoded
+from probegate.probes.study.sites import Component
 
 _NOISE_MULTIPLE = 4
 _ALLOWED_RANGE = (1e-4, 0.25)
 
 
-def reference_capture(anatomy: Anatomy, prompts: Sequence[Encoded]) -> Arrays:
+def reference_capture(
+    anatomy: Anatomy, prompts: Sequence[Encoded], component: Component = "residual"
+) -> Arrays:
     """`plain` and `jittered` activations [layers, prompts, width] and next-token logits."""
 
     def passes(name: str) -> Arrays:
-        states, logits = zip(*(_plain_pass(anatomy, prompt) for prompt in prompts), strict=True)
+        states, logits = zip(*(_plain_pass(anatomy, p, component) for p in prompts), strict=True)
         return {name: np.stack(states, axis=1), f"{name}_logits": np.stack(logits)}
 
     plain = passes("plain")
@@ -62,16 +65,22 @@ def relative_error(values: Floats, truth: Floats) -> Floats:
     return np.asarray((np.linalg.norm(values - truth, axis=-1) / size).max(axis=-1))
 
 
-def _plain_pass(anatomy: Anatomy, prompt: Encoded) -> tuple[Floats, Floats]:
-    last: list[Tensor] = []  # the last of transformers' hidden states is after the final norm
+def _plain_pass(anatomy: Anatomy, prompt: Encoded, component: Component) -> tuple[Floats, Floats]:
+    kept: list[Tensor] = []
+    # The last of transformers' hidden states is after the final norm.
+    modules, scale = [anatomy.blocks[-1]], 1.0
+    if component != "residual":
+        modules, scale = [each[component] for each in anatomy.components], anatomy.component_scale
 
     def keep(module: Any, args: Any, output: Any) -> None:
-        last.append(output if isinstance(output, Tensor) else output[0])
+        kept.append(scale * (output if isinstance(output, Tensor) else output[0]))
 
     ids = torch.tensor([prompt.ids], device=anatomy.device)
-    with torch.inference_mode(), anatomy.blocks[-1].register_forward_hook(keep):
+    with torch.inference_mode(), ExitStack() as hooks:
+        for module in modules:
+            hooks.enter_context(module.register_forward_hook(keep))
         output = anatomy.model(ids, output_hidden_states=True, use_cache=False, logits_to_keep=1)
-    states = [*output.hidden_states[:-1], *last]
+    states = [*output.hidden_states[: -len(kept)], *kept]
     sites = [state[0, prompt.start : prompt.stop].float().mean(dim=0).cpu() for state in states]
     return torch.stack(sites).numpy(), centred(output.logits[0, -1])
 

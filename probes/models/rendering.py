@@ -5,13 +5,15 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
+from os.path import commonprefix
 from typing import Any
 
 from jinja2 import TemplateError
 
 from probegate.probes.data.prompts import Prompt, prompt_text
 from probegate.probes.errors import StudyError
-from probegate.probes.study.sites import InColumn, Marker, MeanOver, Position
+from probegate.probes.models import reasoning
+from probegate.probes.study.sites import InColumn, Marker, MeanOver, Position, is_in_reply, span_of
 from probegate.probes.study.template import Template
 
 _CHUNK_ROWS = 256  # the tokenizer's records are many times the size of the ids
@@ -21,11 +23,22 @@ _SENTINEL = "\ue000probegate\ue000"
 
 @dataclass(frozen=True)
 class Encoded:
-    """A prompt's tokens, and its site: the residual is the mean over `ids[start:stop]`."""
+    """A prompt's tokens, and its site: the residual is the mean over `ids[start:stop]`.
+
+    A site in an answer that the model has yet to write is empty.
+    """
 
     ids: tuple[int, ...]
     start: int
     stop: int
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def is_empty(self) -> bool:
+        return self.stop <= self.start
 
     def up_to_site(self) -> "Encoded":
         """Later tokens cannot affect the site."""
@@ -61,6 +74,11 @@ class Renderer:
             | next(({"tools": m["tools"]} for m in prompt if "tools" in m), {}),
         )
         return text + template.prefill
+
+    def opens_reasoning(self) -> bool:
+        """Whether the template, or the prefill, leaves the model inside a think block."""
+        text = self.render([{"role": "user", "content": _SENTINEL}])
+        return reasoning.leaves_open(text.partition(_SENTINEL)[2])
 
     def encode(
         self,
@@ -129,6 +147,9 @@ class Renderer:
                     f"{place}: the prompt has {len(ids):,} tokens, and the model's context holds "
                     f"{self.context_length:,}"
                 )
+            if is_in_reply(position) and prompt[-1]["role"] != "assistant":
+                encoded.append(Encoded(ids, len(ids), len(ids)))
+                continue
             layout = _Layout(
                 self, self.with_system(prompt), text, batch["offset_mapping"][row], place
             )
@@ -167,11 +188,9 @@ class _Layout:
 
     def site(self, position: Position, cue: str) -> tuple[int, int]:
         count = len(self.offsets)
-        if isinstance(position, MeanOver):
-            if position.mean == "answer" and self.prompt[-1]["role"] != "assistant":
-                raise StudyError(f"{self.place}: there is no answer to read; supply it with answer")
-            if isinstance(position.mean, str):
-                return self._tokens(*self._last("user" if position.mean == "user" else "assistant"))
+        if span := span_of(position):
+            return self._tokens(*(self._last("user") if span == "user" else self._reply(span)))
+        if isinstance(position, MeanOver) and not isinstance(position.mean, str):
             first, last = (index if index >= 0 else count + index for index in position.mean)
             return first, last + 1
         if isinstance(position, Marker):
@@ -203,6 +222,25 @@ class _Layout:
                 f"{self.place}: the position needs a {role} message, and there is none"
             )
         return self._message(own[-1])
+
+    def _reply(self, span: str) -> tuple[int, int]:
+        """A template may move reasoning into a block of its own, or add an empty one."""
+        last = len(self.prompt) - 1
+        asked = self.renderer.render([*self.prompt[:last], {"role": "user", "content": _SENTINEL}])
+        turn_start = len(commonprefix([asked, self.text]))  # noqa: RUF071
+        turn = self.text[turn_start:].removesuffix(self.renderer.template.prefill)
+        found, written = (
+            reasoning.opening_in(turn),
+            reasoning.opening_in(self.prompt[-1]["content"]),
+        )
+        if found < 0 or self.prompt[-1]["content"][: max(written, 0)].strip():
+            start, stop = self._message(last)
+        else:
+            start, stop = turn_start + found, turn_start + len(turn)
+        begin, end = reasoning.parts_of(self.text[start:stop])[span]
+        if begin == end:
+            raise StudyError(f"{self.place}: the assistant's message holds no {span}")
+        return start + begin, start + end
 
     def _cue(self, cue: str) -> tuple[int, int]:
         """Its last occurrence in a user's message, or else in any; as a whole word if it is one."""

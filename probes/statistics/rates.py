@@ -1,5 +1,7 @@
 """Intervals over prompts, which are independent because each comes from its own group."""
 
+import math
+
 import numpy as np
 from scipy.special import betaincinv, stdtrit
 
@@ -38,3 +40,8 @@ def mean_interval(values: Floats, tail: float) -> Interval:
     mean, n = float(values.mean()), len(values)
     half_width = float(stdtrit(n - 1, 1 - tail) * values.std(ddof=1) / np.sqrt(n))
     return Interval(mean, mean - half_width, mean + half_width)
+
+
+def fewest_units(rate: float, tail: float) -> int:
+    """How many it takes to show that a rate is below this one, even if no event is seen."""
+    return math.ceil(math.log(tail) / math.log(1 - rate))

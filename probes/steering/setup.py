@@ -48,8 +48,7 @@ def set_up(sample: Sample, view: View, per_class: int, absolute: bool, seed: int
     """One held-out row from each group is steered, and up to so many of each class."""
     sample.require_units()
     is_training = sample.training_rows(_TRAINING_SHARE, seed)
-    rows = random_stream(seed, "prompts").permutation(np.flatnonzero(~is_training))
-    rows = rows[np.sort(np.unique(sample.groups[rows], return_index=True)[1])]
+    rows = sample.one_of_each_group(~is_training, random_stream(seed, "prompts"))
     classes = sample.class_of_row[rows]
     chosen = np.concatenate([rows[classes == label][:per_class] for label in (0, 1)])
     if len(chosen) < LEAST_PROMPTS:

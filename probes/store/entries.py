@@ -31,6 +31,7 @@ Kind = Literal[
     "judgements",
     "measurements",
     "steering",
+    "tokens",
 ]
 RUNS = "running"  # holds a lock, and a scratch folder, for each run that uses the cache
 RUN_PREFIX = "probegate-"

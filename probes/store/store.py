@@ -112,6 +112,14 @@ class Store:
         folder = self._entry(kind, key)
         return self._tables.setdefault(folder, RowTable(folder, self._rank, self._store))
 
+    def require_room(self, size: int, what: str) -> None:
+        self._enter()
+        if size > (free := shutil.disk_usage(self.root).free):
+            raise StudyError(
+                f"{what} would take {size / 1e9:,.1f} GB in the cache, and {free / 1e9:,.1f} GB is "
+                "free. Name fewer layers, or choose another folder with --probe-cache."
+            )
+
     def _store(self, file: Path, content: bytes) -> None:
         self.require_unchanged()
         entries.write(file, content)
@@ -198,7 +206,7 @@ class RowTable:
     ) -> "RowTable":
         """`compute` is given the missing rows, and numbers its batches' rows within that list."""
         with self.locked():
-            if missing := self._missing(keys):
+            if missing := self.missing(keys):
                 with progress_bar(stage, len(missing), unit) as bar:
                     for rows, arrays in compute(missing):
                         self.add([keys[missing[row]] for row in rows], arrays)
@@ -215,7 +223,7 @@ class RowTable:
             yield
 
     def add(self, keys: Sequence[str], arrays: Arrays) -> None:
-        if rows := self._missing(keys):
+        if rows := self.missing(keys):
             new_keys = [keys[row] for row in rows]
             columns = {name: values[rows] for name, values in arrays.items()}
             content = entries.packed({"keys": np.array(new_keys, dtype=bytes)} | columns)
@@ -224,23 +232,23 @@ class RowTable:
             self._index(file, new_keys)
 
     def read(self, keys: Sequence[str], names: list[str] | None = None) -> Arrays:
+        return gathered(self.stream(keys, names))
+
+    def stream(self, keys: Sequence[str], names: list[str] | None = None) -> Batches:
+        """One stored batch at a time. Their arrays may differ in shape."""
         wanted: dict[Path, list[tuple[int, int]]] = {}
         for row, key in enumerate(keys):
             file, index = self._places[key]
             wanted.setdefault(file, []).append((row, index))
-
-        def part(file: Path) -> tuple[Sequence[int], Arrays]:
-            rows, indices = np.transpose(wanted[file])
-            stored = entries.read(file, names)
-            return rows, {name: stored[name][indices] for name in stored if name != "keys"}
-
-        return gathered(map(part, wanted))
+        for file, places in wanted.items():
+            (rows, indices), stored = np.transpose(places), entries.read(file, names)
+            yield rows, {name: stored[name][indices] for name in stored if name != "keys"}
 
     def fingerprint(self, keys: Sequence[str]) -> str:
         """Of the stored values themselves, since each file is named for its content."""
         return digest([(self._places[key][0].stem, self._places[key][1]) for key in keys])
 
-    def _missing(self, keys: Sequence[str]) -> list[int]:
+    def missing(self, keys: Sequence[str]) -> list[int]:
         """The first position of each key that is not stored."""
         first = {key: row for row, key in reversed(list(enumerate(keys)))}
         return sorted(row for key, row in first.items() if key not in self._places)

@@ -7,7 +7,16 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, StrictInt, model_validator
 
 from probegate.probes import limits
-from probegate.probes.study.sites import Position, Section
+from probegate.probes.errors import StudyError
+from probegate.probes.study.sites import (
+    Component,
+    EachOf,
+    Pool,
+    Position,
+    Section,
+    Site,
+    is_in_reply,
+)
 from probegate.probes.verdicts import Finding
 
 if TYPE_CHECKING:
@@ -73,8 +82,23 @@ class Claim(Section, ABC):
     def runs_under(self, variant: str) -> bool:
         return variant in (self.variants or [variant]) and variant not in self.other_variants()
 
+    def sides(self) -> list[Self]:
+        """The claim, and any rival that reads sites of its own."""
+        return [self]
+
     def positions(self) -> list[Position]:
-        return [self.position]
+        return [side.position for side in self.sides()]
+
+    def site_at(self, layer: int) -> Site:
+        return Site(layer, self.position)
+
+    def sites(self, available: list[int]) -> list[Site]:
+        first = int(self.site_at(0).component != "residual")  # layer 0 is no block
+        if absent := sorted(set(self.named_layers()) - set(available[first:])):
+            is_run = len(available) == available[-1] + 1
+            known = f"{first} to {available[-1]}" if is_run else available
+            raise StudyError(f"there is no layer {absent[0]}; the layers are {known}")
+        return list(map(self.site_at, self.probed_layers(available[first:])))
 
     def input_files(self) -> list[str]:
         """Arrays that the claim reads. A report verifies only while they are unchanged."""
@@ -95,6 +119,20 @@ class ProbeClaim(Claim):
     min_auroc: Floor = 0.7
     min_concordance: Floor = 0.7  # the floor when the target is continuous
     permutations: StrictInt = Field(default=999, ge=99, le=limits.PERMUTATIONS)
+    component: Component = "residual"
+    pool: Pool = "mean"
+
+    @model_validator(mode="after")
+    def _pools_only_tokens(self) -> Self:
+        if self.pool != "mean" and not any(isinstance(p, EachOf) for p in self.positions()):
+            raise ValueError('pool needs a position such as { each = "answer" }')
+        if self.pool != "mean" and self.has_given_probe:
+            raise ValueError('a probe given as weights can only be tested with pool = "mean"')
+        return self
+
+    def site_at(self, layer: int) -> Site:
+        pool = self.pool if isinstance(self.position, EachOf) else None
+        return Site(layer, self.position, self.component, pool)
 
     def named_layers(self) -> list[int]:
         return [] if self.layers == "all" else sorted(set(self.layers))
@@ -121,6 +159,15 @@ class SteeringClaim(Claim):
                 f"its prompts, alphas and directions make up to {trials:,} trials, and the limit "
                 f"is {limits.TRIALS:,}"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _steers_the_stream_in_the_prompt(self) -> Self:
+        site = self.site_at(0)
+        if is_in_reply(site.position) or isinstance(site.position, EachOf):
+            raise ValueError("steering needs a position in the prompt, and does not go with each")
+        if site.component != "residual":
+            raise ValueError("steering changes the residual stream, so it takes no component")
         return self
 
     @property

@@ -22,8 +22,8 @@ from probegate.probes.study.schema import Study, with_kinds
 
 _POSITIONS = (
     'use "last", "end_of_user", "end_of_system", "divergence", a negative offset, { column = '
-    '"name" }, { marker = "text", offset = 0 }, { mean = "user" }, { mean = "answer" } or '
-    "{ mean = [-5, -1] }"
+    '"name" }, { marker = "text", offset = 0 }, { mean = [-5, -1] }, or mean or each with "user", '
+    '"answer" or "reasoning", as in { each = "answer" }'
 )
 _UNION_HINTS = {
     "position": _POSITIONS,

@@ -9,7 +9,7 @@ from pydantic import Field, StrictBool, StrictFloat, StrictInt, create_model, mo
 
 from probegate.probes.errors import StudyError, nearest
 from probegate.probes.study.claims import Claim, Count, FlipClaim, NewTokens, SteeringClaim
-from probegate.probes.study.sites import Section
+from probegate.probes.study.sites import Section, Site
 from probegate.probes.study.template import Template
 
 Text = Annotated[str, Field(min_length=1)]
@@ -41,6 +41,7 @@ class ActivationsSection(Section):
 class DataSection(Section):
     path: Text
     records: Text | None = None
+    instruction: Text | None = None  # the user says it before each row's text, or alone
     text: Text | None = None
     answer: Text | None = None
     pair: tuple[Text, Text] | None = None  # the positive column, then the negative
@@ -139,6 +140,8 @@ class Study(Section):
                 raise ValueError(f"claims.{name}: it needs a variant other than its rival")
             if self.model is None and any(position != "last" for position in claim.positions()):
                 raise ValueError(f"claims.{name}.position needs a [model]")
+            if self.model is None and any(s.site_at(0) != Site(0) for s in claim.sides()):
+                raise ValueError(f"claims.{name}.component needs a [model]")
             if self.model is None and isinstance(claim, SteeringClaim):
                 raise ValueError(f"claims.{name}: a claim of kind {claim.kind!r} needs a [model]")
             if "divergence" in claim.positions() and not all(source.pair for source in self.data):

@@ -4,9 +4,19 @@ from collections.abc import Iterable
 
 from probegate.probes.study.claims import ProbeClaim, SteeringClaim
 from probegate.probes.study.schema import Study
-from probegate.probes.study.sites import InColumn, Marker, MeanOver, Position
+from probegate.probes.study.sites import EachOf, InColumn, Marker, MeanOver, Position
 
 _DIRECTIONS = {"probe": "probe's", "mean_difference": "mean-difference", "top_k": "top-K"}
+_SPANS: dict[object, str] = {
+    "user": "the user's turn",
+    "answer": "the answer (the model's own, where none is supplied)",
+    "reasoning": "the reasoning (the model's own, where no answer is supplied)",
+}
+_POOLS = {
+    "mean": "their mean score",
+    "max": "their highest score",
+    "attention": "learned attention",
+}
 
 
 def reading(study: Study, claim: ProbeClaim, probe: str, names_layers: bool = True) -> str:
@@ -18,6 +28,8 @@ def reading(study: Study, claim: ProbeClaim, probe: str, names_layers: bool = Tr
     site = "in the stored activations" if study.model is None else _site(claim.position)
     if claim.position == "last" and any(s.answer or (s.pair and s.text) for s in study.data):
         site = site.replace("prompt token", "token of the supplied answer")
+    site += f", pooled by {_POOLS[claim.pool]}" * isinstance(claim.position, EachOf)
+    layers = f"the {claim.component} output of " * (claim.component != "residual") + layers
     return f"{probe} reads {_label(study)} from {layers}, {site}, with {floor} on held-out rows"
 
 
@@ -42,8 +54,9 @@ def _site(position: Position) -> str:
     if isinstance(position, Marker):
         return f"at offset {position.offset} from {position.marker!r}"
     if isinstance(position, MeanOver):
-        spans: dict[object, str] = {"user": "the user's turn", "answer": "the supplied answer"}
-        return f"averaged over {spans.get(position.mean) or f'tokens {list(position.mean)}'}"
+        return f"averaged over {_SPANS.get(position.mean) or f'tokens {list(position.mean)}'}"
+    if isinstance(position, EachOf):
+        return f"at each token of {_SPANS[position.each]}"
     if isinstance(position, InColumn):
         return f"at the text that column {position.column!r} names"
     names = {

@@ -1,7 +1,8 @@
 """Where in a prompt the residual stream is read or steered."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Literal, cast
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
@@ -22,10 +23,21 @@ class Marker(Section):
     offset: StrictInt = 0
 
 
-class MeanOver(Section):
-    """The mean over the last user message, the supplied answer, or offsets, both included."""
+Span = Literal["user", "answer", "reasoning"]
+Pool = Literal["mean", "max", "attention"]
+Component = Literal["residual", "attention", "mlp"]
 
-    mean: Literal["user", "answer"] | tuple[StrictInt, StrictInt]
+
+class MeanOver(Section):
+    """The mean over a span, or over offsets, both included."""
+
+    mean: Span | tuple[StrictInt, StrictInt]
+
+
+class EachOf(Section):
+    """Every token of a span. A probe scores each, and the scores are pooled."""
+
+    each: Span
 
 
 class InColumn(Section):
@@ -36,13 +48,39 @@ class InColumn(Section):
 
 Named = Literal["last", "end_of_user", "end_of_system", "divergence"]
 Offset = Annotated[StrictInt, Field(lt=0)]
-Position = Named | Offset | Marker | MeanOver | InColumn
+Position = Named | Offset | Marker | MeanOver | EachOf | InColumn
+
+
+def span_of(position: Position) -> Span | None:
+    span = position.each if isinstance(position, EachOf) else getattr(position, "mean", None)
+    return cast(Span, span) if isinstance(span, str) else None
+
+
+def is_in_reply(position: Position) -> bool:
+    return span_of(position) in ("answer", "reasoning")
 
 
 @dataclass(frozen=True)
 class Site:
     layer: int
     position: Position = "last"
+    component: Component = "residual"
+    pool: Pool | None = None  # only where a probe scores each token
 
     def __str__(self) -> str:
         return f"layer {self.layer}"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one pass keeps: each layer's mean over a position, and some layers' single tokens."""
+
+    position: Position = "last"
+    component: Component = "residual"
+    token_layers: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, sites: Sequence[Site]) -> "Reading":
+        """The sites differ in their layers alone."""
+        layers = tuple(site.layer for site in sites if site.pool)
+        return cls(sites[0].position, sites[0].component, layers)

@@ -10,13 +10,16 @@ from tests.calibration.comparison_scenarios import COMPARISON_SCENARIOS
 from tests.calibration.harness import rates, run_once
 from tests.calibration.model_scenarios import MODEL_SCENARIOS
 from tests.calibration.sceptic_scenarios import SCEPTIC_SCENARIOS, ScepticScenario
+from tests.calibration.site_scenarios import SITE_SCENARIOS, SiteScenario
 
 MOST_FALSE_PASSES = {"none": 0.01, "boundary": 0.05}
 MOST_WRONG_REFUTATIONS = 0.05
 
 
 def cases(runs_on_arrays, runs_on_models, runs_of_sceptic):
-    plan = [(s, runs_on_arrays) for s in SCENARIOS] + [(s, runs_on_models) for s in MODEL_SCENARIOS]
+    plan = [(s, runs_on_arrays) for s in SCENARIOS] + [
+        (s, runs_on_models) for s in MODEL_SCENARIOS + SITE_SCENARIOS
+    ]
     plan += [(s, runs_of_sceptic) for s in SCEPTIC_SCENARIOS + COMPARISON_SCENARIOS]
     real = [pytest.mark.download, pytest.mark.xdist_group("real activations")]
     return [
@@ -28,7 +31,7 @@ def cases(runs_on_arrays, runs_on_models, runs_of_sceptic):
 @pytest.mark.calibration
 @pytest.mark.parametrize(("scenario", "runs"), cases(1000, 100, 100))
 def test_error_rates(scenario, runs, record_property):
-    has_source_rule = not isinstance(scenario, ScepticScenario)
+    has_source_rule = not isinstance(scenario, ScepticScenario | SiteScenario)
     found = rates(scenario, runs, has_source_rule)
     cells = [f"`{scenario.kind}`", scenario.truth, scenario.name, f"{scenario.n:,}", f"{runs:,}"]
     cells += [f"{found['pass']:.1%}", f"{found['fail']:.1%}"]

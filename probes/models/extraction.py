@@ -1,0 +1,86 @@
+"""Activations of a model in memory, with no study and no cache."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from probegate.probes.arrays import Floats
+from probegate.probes.data.prompts import as_prompt
+from probegate.probes.errors import StudyError
+from probegate.probes.hardware import exact_arithmetic
+from probegate.probes.models.anatomy import Anatomy
+from probegate.probes.models.answering import Answerer
+from probegate.probes.models.capture import Captured, capture
+from probegate.probes.models.rendering import Encoded, Renderer
+from probegate.probes.study.claims import NewTokens
+from probegate.probes.study.sites import Component, EachOf, Position, Reading, span_of
+from probegate.probes.study.template import Template
+
+
+@exact_arithmetic()
+def extract(
+    model: Any,
+    tokenizer: Any,
+    prompts: Sequence[Any],
+    *,
+    position: Any = "last",
+    component: str = "residual",
+    pool: str | None = None,
+    columns: Mapping[str, Sequence[str]] | None = None,
+    max_new_tokens: int = 128,
+    **template: Any,
+) -> Any:
+    """A float32 array [blocks + 1, prompts, width], with the chat template applied.
+
+    A prompt is a string or a list of messages. `position` and `component` are as in a study file,
+    and `template` takes its `chat`, `system_prompt`, `prefill` and `template_args`. `columns` holds
+    each prompt's text for a position that names a column. A position with `each` gives a list with
+    an array [blocks + 1, tokens, width] for each prompt, unless `pool` is "mean".
+    """
+    if isinstance(prompts, str):
+        raise TypeError("prompts must be a list of prompts, not one string")
+    keys = TypeAdapter(tuple[Position, Component, NewTokens])
+    site, part, limit = keys.validate_python((position, component, max_new_tokens))
+    if pool is not None and (pool != "mean" or not isinstance(site, EachOf)):
+        raise StudyError('here pool can only be "mean", with each: other pools need a probe')
+    anatomy = Anatomy(model)
+    shape, is_each = anatomy.shape, isinstance(site, EachOf) and pool is None
+    reading = Reading(site, part, tuple(range(shape.n_layers)) * is_each)
+    renderer = Renderer(tokenizer, Template(**template), shape.context_length)
+    places = [f"prompts[{row}]" for row in range(len(prompts))]
+    found: Any = np.empty((len(prompts), shape.n_layers, shape.width), np.float32)
+    found = [None] * len(prompts) if is_each else found
+    if places:
+        encoded = renderer.encode(list(map(as_prompt, prompts, places)), site, places, columns)
+        with anatomy.evaluating():
+            for rows, sites, batch in _batches(anatomy, renderer, encoded, reading, limit):
+                for index, (row, each) in enumerate(zip(rows, sites, strict=True)):
+                    found[row] = _tokens(batch, index, each) if is_each else batch.means[:, index]
+                    if part != "residual":  # no block has added anything yet
+                        found[row][0] = 0
+    return found if is_each else found.swapaxes(0, 1)
+
+
+def _batches(
+    anatomy: Anatomy, renderer: Renderer, prompts: list[Encoded], reading: Reading, limit: int
+) -> Iterator[tuple[list[int], list[Encoded], Captured]]:
+    supplied, waiting = (
+        np.flatnonzero([p.is_empty is side for p in prompts]) for side in (False, True)
+    )
+    for rows, batch in capture(anatomy, [prompts[row] for row in supplied], reading):
+        yield supplied[rows].tolist(), [prompts[row] for row in supplied[rows]], batch
+    if len(waiting):
+        answerer = Answerer(renderer.tokenizer, limit, renderer.opens_reasoning())
+        span = span_of(reading.position)
+        for done in answerer.read(anatomy, [prompts[row] for row in waiting], [reading]):
+            for row, generated in zip(waiting[done.rows], done.generated, strict=True):
+                if answerer.site(prompts[row], generated, span).is_empty:
+                    raise StudyError(f"prompts[{row}]: in {limit} tokens the model wrote no {span}")
+            yield waiting[done.rows].tolist(), *done.found[reading]
+
+
+def _tokens(batch: Captured, index: int, site: Encoded) -> Floats:
+    by_layer = [batch.tokens[layer][index, : site.length] for layer in sorted(batch.tokens)]
+    return np.stack([values.float().numpy() for values in by_layer])
