@@ -178,7 +178,7 @@ def test_a_monitors_bounds_are_exact_and_its_threshold_ignores_the_tested_rows(t
     np.save(tmp_path / "acts.npy", values)
     again = fixtures_of(study)
     again._values |= {"setup": setup, "sample": setup.sample}
-    before, after = fixtures["alarms_by_site"][0].thresholds, again["alarms_by_site"][0].thresholds
+    before, after = (each["monitor"].alarms(slice(None)).thresholds for each in (fixtures, again))
     assert [old == new for old, new in zip(before, after, strict=True)] == [True] + [False] * 4
 
 

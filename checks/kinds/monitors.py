@@ -160,7 +160,7 @@ def _control(claim: Monitors, by_site: dict[Reader, Alarms]) -> Control | None:
         if site.recovery and alarms.auroc.lower <= needed
     }
     worst = max(ceilings, key=ceilings.__getitem__, default=None)
-    return worst and Control(worst, needed, ceilings[worst] < needed)
+    return None if worst is None else Control(worst, needed, ceilings[worst] < needed)
 
 
 def _best_recall(alarms: Alarms, most: float) -> float:
