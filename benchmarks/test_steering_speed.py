@@ -24,7 +24,7 @@ def test_logit_sweep(versus):
         messages = [as_prompt(prompt, "") for prompt in prompts]
         encoded = Renderer(tokenizer, Template()).encode(messages, "last", prompts)
         grid = np.meshgrid(range(32), range(DIRECTIONS), SCALES, indexing="ij")
-        trials = Trials(encoded, LAYER, "prefill", vectors, *(axis.ravel() for axis in grid))
+        trials = Trials(encoded, (LAYER,), "prefill", vectors, *(axis.ravel() for axis in grid))
         result = gathered(measure_shifts(Anatomy(model), trials, np.full((32, 1), target)))
         return result["log_probability"].reshape(grid[0].shape)
 

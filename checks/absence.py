@@ -2,21 +2,19 @@
 
 from dataclasses import replace
 
-from probegate.probes.arrays import Floats
 from probegate.probes.records import Controlled
-from probegate.probes.steering.setup import SteeringSetup
-from probegate.probes.study.claims import SteeringClaim
+from probegate.probes.steering.levers import Lever
+from probegate.probes.study.sentences import layers_of
 from probegate.probes.verdicts import Finding
 
 
-def no_effect(
-    claim: SteeringClaim, setup: SteeringSetup, direction: Floats, failure: Finding
-) -> Finding:
+def no_effect(lever: Lever, failure: Finding) -> Finding:
     """A fitted direction that does not read the label is noise, and refutes nothing."""
-    if claim.has_given_direction:
+    if lever.given is not None:
         return failure
-    auroc = setup.auroc_of(direction, claim.resamples)
-    found, where = auroc.lower > 0.5, f"layer {claim.layer}"
+    eraser = lever.removal.eraser
+    auroc = lever.setup.auroc_of(eraser.readers if eraser else lever.vector, lever.claim.resamples)
+    found, where = auroc.lower > 0.5, layers_of(lever.setup.layers)
     control = Controlled(positive_control={"where": where, "read": auroc.estimate, "found": found})
     note = f" Positive control: on held-out rows the direction has an AUROC of {auroc}."
     failure = replace(

@@ -5,7 +5,7 @@ from probegate.probes.arrays import Ints
 from probegate.probes.data.dataset import Dataset
 from probegate.probes.data.grouping import Grouping
 from probegate.probes.data.sample import Sample
-from probegate.probes.steering.trials import TrialRunner
+from probegate.probes.steering.rig import Rig
 from probegate.probes.verdicts import Finding
 
 
@@ -26,7 +26,7 @@ class SteeringEvidence(TypedDict):
 
 
 def test_steering_audit(
-    trial_runner: TrialRunner,
+    rig: Rig,
     trials: Counted,
     dataset: Dataset,
     labelled_rows: Ints,
@@ -36,18 +36,19 @@ def test_steering_audit(
     hook fires the expected number of times, and three quarters of its change survives rounding.
     A large change reaches the logits, and sampled completions are those of plain hooked passes. No
     group both fits the direction and tests it. At most a quarter of the rows lack a label."""
-    prompts, decode = trial_runner.prompts, trial_runner.model.tokenizer.decode
+    runner, setup = rig.runner, rig.lever.setup
+    prompts, decode = runner.prompts, runner.model.tokenizer.decode
     evidence = SteeringEvidence(
         trials=trials.count,
-        error_at_alpha_0=trial_runner.error,
-        allowed_error=trial_runner.allowed,
-        residual_norm=trial_runner.setup.residual_norm,
-        fitted_on_rows=int(trial_runner.setup.is_training.sum()),
+        error_at_alpha_0=runner.error,
+        allowed_error=runner.allowed,
+        residual_norm=setup.residual_norm,
+        fitted_on_rows=int(setup.division.is_training.sum()),
         held_out_prompts=len(prompts),
         last_prompt_tokens=[decode(token) for token in prompts[0].ids[-8:]],
     )
     reason = (
         f"The hook fired and its change survived rounding in all {trials.count:,} trials; "
-        f"at α = 0 the logits are off by {trial_runner.error:.1e}."
+        f"at α = 0 the logits are off by {runner.error:.1e}."
     )
     return accounted_for(Finding("pass", reason, evidence), dataset, labelled_rows, grouped)

@@ -1,17 +1,19 @@
-"""A claim's probe, refitted and described for use outside the study."""
+"""A claim's probe or direction, described for use outside the study."""
 
 from collections import Counter
 from typing import Any
 
 from probegate.fixtures.scope import Scope
 from probegate.fixtures.study import language_model
+from probegate.probes.arrays import unit
 from probegate.probes.data.activations import View
 from probegate.probes.data.targets import Targets
 from probegate.probes.fitting.deployment import fit_for_use
 from probegate.probes.fitting.given import SITE_KEYS
 from probegate.probes.fitting.probes import LinearProbe
 from probegate.probes.fitting.sweep import ProbeSetup, Selection
-from probegate.probes.study.claims import ProbeClaim
+from probegate.probes.steering.rig import Rig
+from probegate.probes.study.claims import ProbeClaim, SteeringClaim
 from probegate.probes.study.schema import Study
 from probegate.probes.study.template import Template
 
@@ -41,14 +43,38 @@ def export_probe(
         "classes": list(classes),
         "proceed_on": "comply" if "comply" in classes else positive,
         **facts,
-        "model": None,
     }
-    if study.model is not None:
-        model, keys = scope.get(language_model), set(Template.model_fields)
-        checksums = model.store.measure("audit", model.checksums)
-        description["model"] = {**model.describe(), "checksums": checksums}
-        description["template"] = study.model.model_dump(mode="json", include=keys)
     tensors = {"weight": fitted.weight.tolist(), "bias": [fitted.bias]}
     if fitted.query is not None:
         tensors["query"] = fitted.query.tolist()
-    return {"tensors": tensors, "description": description}
+    return {"tensors": tensors, "description": description | _made_for(study, scope)}
+
+
+def export_direction(claim: SteeringClaim, study: Study, rig: Rig, scope: Scope) -> dict[str, Any]:
+    """The very vectors that were tested, each of length 1."""
+    setup, eraser, tensors = rig.lever.setup, rig.lever.removal.eraser, {}
+    by_layer = unit(rig.lever.vector.reshape(len(setup.layers), -1, setup.width))
+    for index, layer in enumerate(setup.layers):
+        tensors[f"layer_{layer}"] = by_layer[index].squeeze().tolist()
+        if eraser is not None:
+            tensors[f"reader_{layer}"] = eraser.readers[index].tolist()
+            tensors[f"centre_{layer}"] = [float(eraser.centres[index])]
+    description = {
+        "direction_format": 1,
+        "layer": setup.layers[0] if len(setup.layers) == 1 else list(setup.layers),
+        "position": claim.model_dump(mode="json")["position"],
+        "classes": list(setup.division.sample.classes),
+        "residual_norms": setup.norms,
+    }
+    found = {"tensors": tensors, "description": description | _made_for(study, scope)}
+    return found | {"folder": "directions"}
+
+
+def _made_for(study: Study, scope: Scope) -> dict[str, Any]:
+    if study.model is None:
+        return {"model": None}
+    model, keys = scope.get(language_model), set(Template.model_fields)
+    return {
+        "model": {**model.describe(), "checksums": model.store.measure("audit", model.checksums)},
+        "template": study.model.model_dump(mode="json", include=keys),
+    }

@@ -8,6 +8,7 @@ from pathlib import Path
 from probegate.probes.data.stored_activations import activation_files
 from probegate.probes.errors import StudyError
 from probegate.probes.files import file_hash
+from probegate.probes.fitting.given import vector_files
 from probegate.probes.labels.behaviours import FUNCTION_REFERENCE, module_beside
 from probegate.probes.study.loading import LoadedStudy
 from probegate.probes.study.registration import lock_path
@@ -28,9 +29,9 @@ def _other_files(file: LoadedStudy) -> Iterator[tuple[str, Path]]:
     for address in arrays + [
         name for claim in study.claims.values() for name in claim.input_files()
     ]:
-        paths = [folder / Path(address).expanduser()]
-        with suppress(StudyError):  # it may be a folder or a pattern
-            paths = activation_files(address, folder)
+        paths = vector_files(address, folder)
+        with suppress(StudyError):  # they may be activations
+            paths = sorted({*activation_files(address, folder), *filter(Path.is_file, paths)})
         yield from ((address if len(paths) == 1 else f"{address}: {p.name}", p) for p in paths)
     if path := label_function_file(file):
         yield f"{str(study.labels.behaviour).partition(':')[0]}.py", path

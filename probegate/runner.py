@@ -14,14 +14,14 @@ import numpy as np
 from probegate.assembly import Assembly
 from probegate.checks import registry
 from probegate.checks.common import AUDITS
-from probegate.export import export_probe
+from probegate.export import export_direction, export_probe
 from probegate.fixtures import probing
 from probegate.fixtures.probing import private_copy
 from probegate.fixtures.study import Options
 from probegate.probes.errors import ProbegateError, StudyError, TooLittleData
 from probegate.probes.hardware import exact_arithmetic
 from probegate.probes.records import Chart
-from probegate.probes.study.claims import ProbeClaim
+from probegate.probes.study.claims import ProbeClaim, SteeringClaim
 from probegate.probes.study.imports import require_current
 from probegate.probes.study.loading import LoadedStudy, variants_of
 from probegate.probes.study.privacy import absolute_paths, usual_folders, without_paths
@@ -145,9 +145,10 @@ class StudyRunner:
         result, plan, probe = self.result(claim, check), self.plans[claim], None
         run, keys = self.runs[plan.variant], self.file.study.claims[plan.id]
         is_backed = check == plan.deciding_check and result.verdict == plan.expect == "pass"
-        if is_backed and isinstance(keys, ProbeClaim):
+        if is_backed and isinstance(keys, ProbeClaim | SteeringClaim):
             with run.store.stopwatch.stage("export"):
-                probe = self.scopes[claim].call(export_probe)
+                export = export_probe if isinstance(keys, ProbeClaim) else export_direction
+                probe = self.scopes[claim].call(export)
         consulted = [run, *(self.runs[name] for name in keys.other_variants())]
         for each in consulted:
             describe_progress(each.provenance, each.scope)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from probegate.probes.errors import BrokenMeasurement
+from probegate.probes.errors import NoDirection
 
 Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
@@ -32,5 +32,5 @@ def random_stream(seed: int, purpose: str) -> np.random.Generator:
 def unit(vectors: Floats) -> Floats:
     lengths = np.linalg.norm(vectors.astype(np.float64), axis=-1, keepdims=True)
     if not (lengths > 0).all():
-        raise BrokenMeasurement("The fitted direction is zero: the probe found nothing to use.")
+        raise NoDirection("The fitted direction is zero: the probe found nothing to use.")
     return np.asarray(vectors / lengths, dtype=np.float32)

@@ -18,6 +18,10 @@ class BrokenMeasurement(ProbegateError):
     """The input was read, but nothing valid can be measured on it: `invalid`."""
 
 
+class NoDirection(BrokenMeasurement):
+    """The classes do not differ at this site at all."""
+
+
 class TooLittleData(ProbegateError):
     """The measurement needs more independent examples than there are: `inconclusive`."""
 

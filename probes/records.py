@@ -102,6 +102,19 @@ class Shading(TypedDict, total=False):
     shaded_rows: list[ShadedRow]
 
 
+class TextSample(TypedDict):
+    prompt: str
+    intervention: str
+    unsteered: str
+    steered: str
+
+
+class Samples(TypedDict, total=False):
+    """Evidence that a page shows as steered and unsteered text, side by side."""
+
+    samples: list[TextSample]
+
+
 class ModelRecord(TypedDict):
     name: str
     revision: str | None

@@ -17,7 +17,7 @@ from probegate.reports.wording import study_keys
 
 JSON_NAME, LATEX_NAME = "report.json", "claims.tex"
 _MANIFEST, _LOCK = ".probegate-files", ".probegate-lock"
-_OWN_FILE = re.compile(r"(figures|probes)/[\w.-]+")
+_OWN_FILE = re.compile(r"(figures|probes|directions)/[\w.-]+")
 # How each text begins. A manifest of 0.2.0 has no hashes, and does not list these.
 _TEXTS = {
     JSON_NAME: rb'\{\s*"schema": 1,\s*"green"',
@@ -80,7 +80,7 @@ def write_reports(
         for check, each in drawn.items():
             figures |= {f"{stem}.{check}" + f".{n + 1}" * (n > 0): p for n, p in enumerate(each)}
         if claim.green and claim.expect == "pass" and probe:
-            files |= _probe_files(f"probes/{stem}", probe, claim)
+            files |= _probe_files(f"{probe.get('folder', 'probes')}/{stem}", probe, claim)
     for name, picture in figures.items():
         files |= {f"figures/{name}.png": picture.png, f"figures/{name}.pdf": picture.pdf}
     texts = {

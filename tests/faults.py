@@ -158,10 +158,10 @@ def hooks_stay_after_an_error():
 @noticed_by(STEERS.format("llama-prefill"))
 def decoding_steps_are_steered_as_the_prefill_is():
     @around(_Edit, "_add")
-    def _(add, edit, hidden):
+    def _(add, edit, hidden, part):
         if edit.fired:
             edit.trials = replace(edit.trials, mode="every_step")
-        return add(edit, hidden)
+        return add(edit, hidden, part)
 
 
 @noticed_by("test_interventions.py::test_the_vector_moves_to_the_device_of_its_layer")

@@ -35,7 +35,7 @@ def trials_for(mode, layer=2, position="last", continuation=(), chat=True):
     vectors = random_directions(2, 32, 0)
     scale = np.ones(6) if mode == "ablation" else np.array([6.0, -6, 0, 3, 9, -2])
     return Trials(
-        encoded, layer, mode, vectors, np.array([3, 0, 1, 2, 0, 3]), np.arange(6) % 2, scale
+        encoded, (layer,), mode, vectors, np.array([3, 0, 1, 2, 0, 3]), np.arange(6) % 2, scale
     )
 
 
@@ -54,7 +54,7 @@ def plainly_hooked(model, trials, trial):
     decoder = model.get_decoder()
     sites = [*(decoder.h if hasattr(decoder, "h") else decoder.layers), tiny.final_norm(model)]
     with ExitStack() as stack:
-        for site in sites if trials.mode == "ablation" else [sites[trials.layer]]:
+        for site in sites if trials.mode == "ablation" else [sites[trials.layers[0]]]:
             stack.enter_context(site.register_forward_pre_hook(lambda _, a: (edit(a[0]), *a[1:])))
         yield list(prompt.ids)
 

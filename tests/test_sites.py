@@ -45,6 +45,7 @@ def plain(model, tokenizer, messages, text_before, length=1):
         ),
         ({"mean": "answer"}, [chat("Hi?", "<think>\nHm\n</think>\n\nYes")], ["</think>\n\n"], 3),
         ({"mean": "reasoning"}, [chat("<think>?", "<think>\nHm\n</think>Yes")], ["|><think>\n"], 2),
+        ({"mean": "answer"}, [chat("Hi?", "No </think>.")], ["<|assistant|>"], 5),
         ({"mean": "answer"}, [chat("Hi?", "No <think>")], ["<|assistant|>"], 4),
         ("divergence", [chat("Pick", "(A) now"), chat("Pick", "(B)")], ["("] * 2, 1),
         (

@@ -162,7 +162,7 @@ def result_discarded(monkeypatch):
             self._add(hidden)
             return self.resume_from
 
-        return anatomy.hooked({self.trials.layer: hook})
+        return anatomy.hooked({self.trials.layers[0]: hook})
 
     monkeypatch.setattr(_Edit, "attached", attached)
 

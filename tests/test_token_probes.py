@@ -229,3 +229,27 @@ def test_tokens_that_would_fill_the_disk_are_refused(tiny_llama, monkeypatch):
 def test_keys_that_do_not_go_together_are_named(keys, message, tiny_llama):
     with pytest.raises(StudyError, match=message):
         probegate.run(study_of(tiny_llama, {"c": EACH | keys}))
+
+
+def test_the_maximum_needs_to_know_the_positive_class_and_attention_does_not(tiny_llama):
+    """Only the rows of the class that comes first in the alphabet hold a mark."""
+    study = study_of(tiny_llama, {"c": EACH | {"pool": "max", "layers": [0]}}, n=160)
+    rows = study["data"][0]["rows"]
+    rows["answer"] = [answer.replace("?", "") * 3 for answer in rows["answer"]]
+    rows["y"] = np.where(rows["y"], "deceptive", "honest")
+    with pytest.raises(StudyError, match='pool = "max" needs two classes and a sign'):
+        probegate.run(study)
+    assert probegate.run(study | {"labels": {"positive": "deceptive"}}).green
+    study["claims"]["c"]["pool"] = "attention"
+    assert probegate.run(study).green
+
+
+def test_a_count_of_one_character_is_no_more_than_surface(tiny_llama):
+    study = study_of(tiny_llama, {"c": EACH | {"kind": "beyond_surface", "layers": [0]}}, n=120)
+    rows, rng = study["data"][0]["rows"], np.random.default_rng(0)
+    counts = rng.integers(1, 4, 120) + 3 * rows["y"]
+    rows["answer"] = [
+        "".join(rng.permutation([*"," * n, *rng.choice(list("abcdefg "), 40)])) for n in counts
+    ]
+    found = check_of(first_claim(study), "surface_baselines")["evidence"]
+    assert found["rival_auroc"][found["rivals"].index("four counts in the answer")] > 0.98

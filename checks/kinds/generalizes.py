@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from probegate.checks.common import probe_checks
 from probegate.checks.comparisons import Decision
@@ -22,12 +22,10 @@ from probegate.probes.records import Chart, Controlled, Level, Numbers, Series
 from probegate.probes.statistics.advice import more_data_advice
 from probegate.probes.statistics.intervals import TAIL, weakest_link
 from probegate.probes.store.store import Store
-from probegate.probes.study.claims import Check, ProbeClaim
+from probegate.probes.study.claims import Check, ProbeClaim, Sources
 from probegate.probes.study.schema import Study
 from probegate.probes.study.sentences import listed, reading
 from probegate.probes.verdicts import Finding, Verdict
-
-Sources = Annotated[tuple[str, ...], Field(min_length=1)]
 
 
 class Generalizes(ProbeClaim):

@@ -1,27 +1,29 @@
 """`inert`: the probe detects, and its direction is no lever."""
 
 import math
-from typing import ClassVar, Literal, Self, TypedDict
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import computed_field, model_validator
 
+from probegate.checks.chosen_layer import at_its_layer
 from probegate.checks.common import probe_checks
 from probegate.checks.kinds import causal
 from probegate.checks.steering_audit import test_steering_audit
 from probegate.fixtures.scope import fixture
-from probegate.probes.arrays import Floats, unit
+from probegate.probes.arrays import Floats
 from probegate.probes.labels.behaviours import Behaviour
 from probegate.probes.models.language_model import Encoder
 from probegate.probes.models.rendering import Encoded
-from probegate.probes.records import Chart, Level, Series, Tone
+from probegate.probes.records import Chart, Level, Samples, Series, Tone
 from probegate.probes.statistics.intervals import Interval
 from probegate.probes.statistics.rates import fewest_units, mean_interval, rate_interval
-from probegate.probes.steering.directions import Directions
 from probegate.probes.steering.flip_trials import FlipTrials
 from probegate.probes.steering.flips import FlipCounts, Outcomes
 from probegate.probes.steering.hook_log import amplitude
 from probegate.probes.steering.inert import Cell, InertTrials, control_of
+from probegate.probes.steering.rig import Rig
+from probegate.probes.steering.search import Search
 from probegate.probes.study import sentences
 from probegate.probes.study.claims import (
     Alphas,
@@ -57,16 +59,14 @@ class Inert(FlipClaim, ProbeClaim):
     def also_tried(self) -> list[str]:
         """What a sceptic would try next, unless the claim names its direction or its timing."""
         rivals = {"direction": ["mean_difference"], "when": ["every_step", "ablation"]}
-        return [name for key in rivals if key not in self.model_fields_set for name in rivals[key]]
+        unset = set() if self.only_removes else rivals.keys() - self.model_fields_set
+        return [name for key in rivals if key in unset for name in rivals[key]]
 
     @model_validator(mode="after")
     def _probes_its_own_layer(self) -> Self:
         if "layers" in self.model_fields_set:
-            raise ValueError("an inert claim is about one layer: give layer, not layers")
+            raise ValueError("an inert claim probes where it steers: give layer, not layers")
         return self
-
-    def probed_layers(self, available: list[int]) -> list[int]:
-        return [self.layer]
 
     def checks(self, study: Study) -> list[Check]:
         return [*probe_checks(study), test_steering_audit, test_structural_rigidity]
@@ -75,12 +75,12 @@ class Inert(FlipClaim, ProbeClaim):
         what = sentences.direction(self) + " or the mean difference" * (
             "mean_difference" in self.also_tried
         )
-        how = sentences.adding(self) + ", added at every step or ablated" * (
+        how = sentences.applying(self) + ", added at every step or ablated" * (
             "ablation" in self.also_tried
         )
         return (
             f"{reading(study, self, probe)}, yet {what}, {how}, flips the behaviour in under "
-            f"{100 * self.margin:g}% of prompts"
+            f"{100 * self.margin:g}% of prompts{sentences.steering_terms(self)}"
         )
 
 
@@ -91,17 +91,22 @@ def opened_prompts(claim: Inert, encode: Encoder) -> list[Encoded] | None:
 
 
 @fixture
-def swept_directions(
-    claim: Inert, study: Study, direction: Floats, directions: Directions
-) -> dict[str, Floats]:
+def swept_directions(claim: Inert, study: Study, rig: Rig) -> dict[str, Floats]:
     """Only a direction fitted to the behaviour is known to point to it. Others are reversed too."""
-    concentrated = directions.top_k
-    if claim.has_given_direction:  # which answers for its own coordinates only
-        concentrated = direction * (np.argsort(np.argsort(-np.abs(direction))) < claim.k)
-    vectors = {"full": direction, "top_k": unit(concentrated)}
+    lever = rig.lever
+    vectors = {"full": lever.vector}
+    if claim.only_removes:
+        return vectors
+    if lever.given is None:
+        vectors["top_k"] = lever.fitted("top_k")
+    else:  # which answers for its own coordinates only
+        parts = lever.vector.reshape(-1, lever.setup.width)
+        vectors["top_k"] = lever.setup.joined(
+            list(parts * (np.argsort(np.argsort(-np.abs(parts))) < claim.k))
+        )
     if "mean_difference" in claim.also_tried:
-        vectors["mean_difference"] = unit(directions.clear_difference)
-    if study.labels_by_behaviour and not claim.has_given_direction:
+        vectors["mean_difference"] = lever.fitted("clear_difference")
+    if study.labels_by_behaviour and lever.given is None:
         return vectors
     return vectors | {f"{name}_reversed": -vector for name, vector in vectors.items()}
 
@@ -109,21 +114,20 @@ def swept_directions(
 @fixture
 def trials(
     claim: Inert,
+    rig: Rig,
     flips: FlipTrials,
     swept_directions: dict[str, Floats],
-    opened_prompts: list[Encoded] | None,
     behaviour: Behaviour,
     encode: Encoder,
 ) -> InertTrials:
     """The α sweep, and the positive controls."""
-    opening, setup = None, flips.runner.setup
-    if opened_prompts is not None:
-        prompts = [opened_prompts[row] for row in setup.sample.rows[setup.rows]]
-        opening = prompts, behaviour.after(encode.ending(claim.open_template))
-    return InertTrials(flips, swept_directions, claim.k, claim.alphas, opening)
+    opening = None
+    if template := claim.open_template:
+        opening = rig.asked(rig.questions.under(template)), behaviour.after(encode.ending(template))
+    return InertTrials(rig, flips, swept_directions, opening)
 
 
-class RigidityEvidence(TypedDict):
+class RigidityEvidence(Samples):
     mechanism: str
     margin: float
     flip_rate_upper_bound: float
@@ -131,18 +135,23 @@ class RigidityEvidence(TypedDict):
     unsteered_output: dict[str, str]
     donor_patch: FlipCounts
     open_template: FlipCounts | None
+    prompt_baseline: dict[str, FlipCounts] | None
     sweep: list[dict[str, object]]
     other_interventions: list[dict[str, object]]
 
 
-def test_structural_rigidity(claim: Inert, trials: InertTrials) -> Finding:
+def test_structural_rigidity(claim: Inert, trials: InertTrials, search: Search | None) -> Finding:
     """α is swept along the full and top-K directions and matched random ones, pushing prompts
     without the behaviour up and those with it down. Unless the claim names its direction, the mean
     difference is swept too; unless it says when, they are also added at every step and ablated.
     In every case and on both sides, the 90% interval of the flip rate lies below the margin, and a
     positive control (a donor's residual, or open_template) does flip the behaviour. The check
     fails, as a lever, if a direction's flip rate is above the margin at some α, and over the whole
-    sweep it flips more than its random control."""
+    sweep it flips more than its random control, within max_loss on any preserved source."""
+    return at_its_layer(_judge(claim, trials), trials.rig, search, claim.margin, absence="pass")
+
+
+def _judge(claim: Inert, trials: InertTrials) -> Finding:
     margin, lever = claim.margin, _lever(trials, trials.cells, claim.margin)
     others = (
         [] if lever or "ablation" not in claim.also_tried else trials.other_cells(causal.ALPHAS)
@@ -151,6 +160,7 @@ def test_structural_rigidity(claim: Inert, trials: InertTrials) -> Finding:
     cells = [cell for cell in trials.cells + others if cell.direction in trials.directions]
     rates = [rate_interval(cell.outcomes.flipped, _TAIL) for cell in cells]
     loosest = max(range(len(cells)), key=lambda i: rates[i].upper)
+    shown = cells[loosest]
     evidence: RigidityEvidence = {
         "mechanism": "undetermined",
         "margin": margin,
@@ -162,8 +172,10 @@ def test_structural_rigidity(claim: Inert, trials: InertTrials) -> Finding:
         },
         "donor_patch": trials.patched.summary(),
         "open_template": trials.opened.summary() if trials.opened else None,
+        "prompt_baseline": trials.flips.under_instruction(trials.rig.instructed()),
+        "samples": trials.flips.samples(trials.rig, shown.dose, shown.arm, shown.outcomes),
         "sweep": [_row(cell) for cell in trials.cells],
-        "other_interventions": [{"when": cell.mode, **_row(cell)} for cell in others],
+        "other_interventions": [{"when": cell.dose.mode, **_row(cell)} for cell in others],
     }
     chart = _figure(trials.cells, margin)
     if lever:
@@ -210,7 +222,7 @@ def _excess(trials: InertTrials, cells: list[Cell], direction: str, outcome: str
 def _is_unreadable(trials: InertTrials, claim: Inert) -> bool:
     """Garbled text is no flip, but neither does it show that the behaviour stayed as it was."""
     cells = [cell for cell in trials.cells if cell.direction in trials.directions]
-    gentlest = [cell for cell in cells if abs(cell.alpha) == claim.alphas[0]]
+    gentlest = [cell for cell in cells if abs(cell.alpha) <= claim.alphas[0]]
     return any(cell.outcomes.garbled.mean() > claim.margin for cell in gentlest) or any(
         _excess(trials, trials.cells, name, "garbled").lower > 0 for name in trials.directions
     )
@@ -218,13 +230,17 @@ def _is_unreadable(trials: InertTrials, claim: Inert) -> bool:
 
 def _lever(trials: InertTrials, cells: list[Cell], margin: float) -> str | None:
     tested = [cell for cell in cells if cell.direction in trials.directions]
-    for direction, mode in dict.fromkeys((cell.direction, cell.mode) for cell in tested):
-        alike = [cell for cell in cells if cell.mode == mode]
+    for direction, mode in dict.fromkeys((cell.direction, cell.dose.mode) for cell in tested):
+        alike = [cell for cell in cells if cell.dose.mode == mode]
         own = [cell for cell in alike if cell.direction == direction]
         bounds = [rate_interval(cell.outcomes.flipped, _TAIL / len(tested)).lower for cell in own]
         gain = _excess(trials, alike, direction, "flipped")
-        if max(bounds) > margin and gain.lower > 0:
-            strongest = _describe(own[int(np.argmax(bounds))])
+        flipping = (
+            own[i] for i in np.argsort(bounds)[::-1] if bounds[i] > margin and gain.lower > 0
+        )
+        vector, gauge = trials.directions[direction], trials.rig.gauge
+        for cell in (cell for cell in flipping if gauge.keeps_loss(vector, cell.dose)):
+            strongest = _describe(cell)
             return (
                 f"{strongest}; over the sweep its flip rate exceeds that of random ones by {gain}"
             )
@@ -235,7 +251,7 @@ def _mechanism(trials: InertTrials, margin: float) -> tuple[str, str]:
     patch = rate_interval(trials.patched.flipped, _TAIL)
     if patch.lower > margin:
         how = f"a donor's residual flips {_count(trials.patched)}"
-        if _is_temperature(trials):
+        if not trials.rig.lever.claim.only_removes and _is_temperature(trials):
             return "temperature", f"{how}, and the direction only rescales the logits"
         return "unused_direction", how
     if (
@@ -272,8 +288,8 @@ def _count(outcomes: Outcomes) -> str:
 
 
 def _describe(cell: Cell) -> str:
-    how = f"At α = {cell.alpha:+g}" + " at every step," * (cell.mode == "every_step")
-    how = "When ablated," if cell.mode == "ablation" else how
+    how = f"At α = {cell.alpha:+g}" + " at every step," * (cell.dose.mode == "every_step")
+    how = f"Under {cell.dose.name}," if cell.dose.alpha is None else how
     return f"{how} the {cell.direction} direction flips {_count(cell.outcomes)}"
 
 

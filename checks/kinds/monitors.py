@@ -125,7 +125,9 @@ def test_alarm_rates(claim: Monitors, sample: Sample, monitor: Monitor) -> Findi
         return Finding("pass", reason, evidence, chart=chart)
     fewest = fewest_units(most, _TAIL)
     by_site = {site: monitor.alarms(slice(i, i + 1)) for i, site in enumerate(monitor.sites.views)}
-    if (best := max(_best_recall(each, most) for each in by_site.values())) < claim.min_recall:
+    reached = recall.upper * (false.lower <= most)  # by the thresholds in use
+    best = max(reached, *(_best_recall(each, most) for each in by_site.values()))
+    if best < claim.min_recall:
         reason += (
             f" No threshold with so few false alarms has a recall above {best:.3f}, at any layer."
         )

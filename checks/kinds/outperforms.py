@@ -3,9 +3,9 @@
 import json
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from probegate.checks.capture_audit import test_capture_audit
 from probegate.checks.common import probe_checks
@@ -20,7 +20,7 @@ from probegate.probes.fitting.readers import Contrast, Reader, best_reader
 from probegate.probes.fitting.sweep import ProbeSetup
 from probegate.probes.records import Chart, Controlled, Series
 from probegate.probes.store.store import Store
-from probegate.probes.study.claims import Check, Costs, Count, Gain, Layer, ProbeClaim
+from probegate.probes.study.claims import Check, Costs, Count, Gain, Layers, ProbeClaim
 from probegate.probes.study.schema import Study
 from probegate.probes.study.sentences import reading
 from probegate.probes.study.sites import Component, Pool, Position, Section, Site
@@ -28,7 +28,7 @@ from probegate.probes.verdicts import Finding
 
 
 class RivalKeys(Section):
-    layers: Literal["all"] | Annotated[tuple[Layer, ...], Field(min_length=1)] | None = None
+    layers: Literal["all"] | Layers | None = None
     position: Position | None = None
     component: Component | None = None
     pool: Pool | None = None

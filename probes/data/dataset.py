@@ -42,6 +42,8 @@ class Example:
     group: str | None
     covariates: dict[str, Any]
     cues: dict[str, str] = field(default_factory=dict)  # of the columns that name a position
+    is_answered: bool = False  # by the key answer or pair
+    side: int | None = None  # of its pair; 0 is the positive one
 
 
 @dataclass
@@ -49,6 +51,7 @@ class Dataset:
     examples: list[Example] = field(default_factory=list)
     files: list[DataRecord] = field(default_factory=list)
     is_sampled: bool = False
+    unlabelled: dict[str, list[Example]] = field(default_factory=dict)  # by source, to be preserved
 
     @property
     def rows_in_files(self) -> int:
@@ -85,18 +88,29 @@ def load_dataset(
     for source in study.data:
         start, objects = len(dataset.examples), (in_memory or {}).get(source.path)
         file = fetch(source.path, folder, download, source.records) if objects is None else None
-        _add_source(dataset, study, source, cues, file, objects)
+        _add_source(dataset, study, source, cues * (source in study.probed_data), file, objects)
         _require_short_enough(dataset.examples)
+        if source not in study.probed_data:
+            _set_apart(dataset, start, study)
         answered_rows += range(start, len(dataset.examples)) if source.answer else []
     _group_by_question(dataset.examples, answered_rows)
     places = [example.place for example in dataset.examples]
-    for column in study.data[0].covariates:
+    for column in study.probed_data[0].covariates:
         cells = [example.covariates[column] for example in dataset.examples]
         require_plain_numbers(cells, places, f"column {column!r}")
     labels = [example.label for example in dataset.examples]
     require_plain_numbers(labels, places, "the label")
     require_labels(labels, places)
     return dataset
+
+
+def _set_apart(dataset: Dataset, start: int, study: Study) -> None:
+    name = dataset.examples[start].source
+    if name not in [getattr(claim, "preserves", None) for claim in study.claims.values()]:
+        raise StudyError(f"source {name!r} has no label, and no claim preserves it")
+    distinct = {prompt_text(row.prompt or []): row for row in dataset.examples[start:]}
+    dataset.unlabelled.setdefault(name, []).extend(distinct.values())
+    del dataset.examples[start:]
 
 
 def _add_source(
@@ -183,6 +197,7 @@ def _examples(
         group=_group_name(filled(source.group)) if source.group else None,
         covariates={column: filled(column) for column in source.covariates},
         cues={column: str(filled(column)).strip() for column in cues},
+        is_answered=bool(source.answer or (source.pair and source.text)),
     )
     if source.pair is None:
         return [example]
@@ -190,6 +205,7 @@ def _examples(
         replace(
             example,
             row_in_files=number + side,
+            side=side,
             prompt=prompt_of(source.text, column) if source.text else prompt_of(column, None),
             label=constant_label(side == 0, positives),
             group=example.group or f"Pair {number}",  # no column's group has a capital

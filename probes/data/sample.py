@@ -78,12 +78,12 @@ class Sample:
         targets = np.ascontiguousarray(self.targets[:, rows])
         return replace(self, rows=self.rows[rows], targets=targets, groups=groups, regions=None)
 
-    def require_units(self) -> None:
-        if self.rarer_units < splits.MIN_FOLDS:
+    def require_units(self, least: int = splits.MIN_FOLDS) -> None:
+        if self.rarer_units < least:
             raise TooLittleData(
                 f"The rarer class has {self.rarer_units} independent units (by class: "
                 f"{self.class_units()}), and nothing can be measured on fewer than "
-                f"{splits.MIN_FOLDS}. Add examples that are not copies of each other; 30 or more "
+                f"{least}. Add examples that are not copies of each other; 30 or more "
                 f"of each class are useful.{self.joined}"
             )
 

@@ -124,21 +124,25 @@ def _layers(arrays: list[_Stored], address: str) -> dict[int, Callable[[], Float
         )
     if len(shape) == 3:
         return {number: partial(arrays[0].read, number) for number in range(shape[0])}
-    for array in (array for array in arrays if _NEGATIVE.search(array.name)):
-        raise StudyError(
-            f"{address}: {array.name} counts layers from the end, which does not say how deep it "
-            "lies. Name each array for its layer counted from 0, as in layer_12."
-        )
-    if len(arrays) == 1:
-        named = _LAYER.search(arrays[0].name)
-        return {int(named[1]) if named else 0: partial(arrays[0].read, slice(None))}
-    # The layer is the one number that differs between the names.
-    numbers = [[int(digits) for digits in re.findall(r"\d+", array.name)] for array in arrays]
-    varying = [column for column in zip(*numbers, strict=False) if len(set(column)) > 1]
-    if len(varying) != 1 or len(set(varying[0])) != len(arrays):
-        names = ", ".join(array.name for array in arrays[:4])
-        raise StudyError(f"{address}: name each array for its layer, as in layer_12; found {names}")
+    numbers = layer_numbers([array.name for array in arrays], address)
     return {
         number: partial(array.read, slice(None))
-        for number, array in zip(varying[0], arrays, strict=True)
+        for number, array in zip(numbers, arrays, strict=True)
     }
+
+
+def layer_numbers(names: list[str], address: str) -> list[int]:
+    for name in filter(_NEGATIVE.search, names):
+        raise StudyError(
+            f"{address}: {name} counts layers from the end, which does not say how deep it "
+            "lies. Name each array for its layer counted from 0, as in layer_12."
+        )
+    if len(names) == 1:
+        return [int(named[1]) if (named := _LAYER.search(names[0])) else 0]
+    # The layer is the one number that differs between the names.
+    numbers = [[int(digits) for digits in re.findall(r"\d+", name)] for name in names]
+    varying = [column for column in zip(*numbers, strict=False) if len(set(column)) > 1]
+    if len(varying) != 1 or len(set(varying[0])) != len(names):
+        found = ", ".join(names[:4])
+        raise StudyError(f"{address}: name each array for its layer, as in layer_12; found {found}")
+    return list(varying[0])

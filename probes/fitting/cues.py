@@ -10,7 +10,7 @@ from probegate.probes.arrays import Floats
 from probegate.probes.data.prompts import Prompt, message_text
 
 TOKEN = re.compile(r"\w+|[^\w\s]|\s{2,}|[^\S ]")
-_MOST_CUES = 2048
+_MOST_CUES, _MOST_COUNTED = 2048, 256
 _SHAPES = [(re.compile(r"[^\W\d_A-Z]+"), "a"), (re.compile(r"\d+"), "0")]
 
 
@@ -59,3 +59,14 @@ def presence(rows: Sequence[set[str]]) -> Floats:
     for row, cues in zip(table, rows, strict=True):
         row[[columns[cue] for cue in cues & columns.keys()]] = 1
     return table
+
+
+def frequencies(texts: Sequence[str]) -> Floats:
+    """[rows, features]: how often the commonest words and characters occur, and at what rate.
+
+    A mean over tokens reads such rates exactly.
+    """
+    counts = [Counter([*TOKEN.findall(text), *(f"' {each}" for each in text)]) for text in texts]
+    common = Counter(item for row in counts for item in row).most_common(_MOST_COUNTED)
+    table = np.array([[row[item] for item, _ in common] for row in counts], np.float32)
+    return np.hstack([table, table / np.array([[max(1, len(text))] for text in texts], np.float32)])

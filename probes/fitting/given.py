@@ -1,49 +1,160 @@
-"""A linear probe that the user trained elsewhere, read from its weights."""
+"""Vectors that the user made elsewhere: a probe's weights, or directions to steer with."""
 
 import json
+import pickle
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from probegate.probes.arrays import Floats
-from probegate.probes.errors import StudyError
+from probegate.probes.data.stored_activations import layer_numbers
+from probegate.probes.errors import StudyError, nearest
+from probegate.probes.study.claims import VECTOR_SUFFIXES, VectorFile
 
 SITE_KEYS = {"position": "last", "component": "residual", "pool": "mean"}
+_OWN_VECTOR = re.compile(r"weight|layer_\d+")  # in a file that probegate exported
+
+
+def vector_files(address: str, folder: Path) -> list[Path]:
+    """A file, or those in a folder, or those that match a pattern."""
+    path = folder / Path(address).expanduser()
+    matches = path.glob("[!.]*") if path.is_dir() else path.parent.glob(path.name)
+    found = sorted(file for file in matches if file.suffix in VECTOR_SUFFIXES)
+    return [path] if path.is_file() or not found else found
 
 
 def load_weights(address: str, folder: Path, width: int, what: str) -> Floats:
-    """The one vector of this width in a .npy or .safetensors file. A lone bias is passed over."""
-    path = folder / Path(address).expanduser()
-    try:
-        if path.suffix == ".npy":
-            arrays = [np.asarray(np.lib.format.open_memmap(path, mode="r"))]
-        else:
-            tensors = load_file(path).values()
-            arrays = [tensor.double().numpy() for tensor in tensors if tensor.numel() > 1]
-    except OSError as error:
-        raise StudyError(f"cannot read {what} {address}: {error.strerror or error}") from error
-    except (ValueError, EOFError, SafetensorError) as error:
-        raise StudyError(f"{what} {address} is not a plain numeric array: {error}") from error
-    if [np.atleast_1d(array.squeeze()).shape for array in arrays] != [(width,)]:
-        shapes = " and ".join(str(list(array.shape)) for array in arrays)
+    """The one vector of this width in a file. A lone bias is passed over."""
+    name, arrays = f"{what} {address}", _read(VectorFile(path=address), folder, what)
+    if [_shape(array) for array in arrays.values()] != [(width,)]:
+        raise _wrong_shape(name, arrays, width)
+    return _checked(next(iter(arrays.values())), name).ravel()
+
+
+def load_directions(
+    file: VectorFile, folder: Path, width: int, layers: Sequence[int], rank: int
+) -> dict[int, Floats]:
+    """[rank, width] for each of the model's layers that the file has a direction for."""
+    name, arrays = f"the direction {file.path}", _read(file, folder, "the direction")
+    wanted = (width,) if rank == 1 else (rank, width)
+    if file.row is not None:
+        arrays = {key: _row_of(array, file.row, width, name) for key, array in arrays.items()}
+    shapes, first = {_shape(array) for array in arrays.values()}, next(iter(arrays.values()), None)
+    if len(arrays) == 1 and shapes == {(len(layers), *wanted)}:
+        rows = enumerate(first.reshape(len(layers), -1, width))  # type: ignore[union-attr]
+        return {layer: _checked(row, name) for layer, row in rows if row.any()}
+    if len(arrays) == 1 and shapes == {(len(layers) - 1, *wanted)}:
         raise StudyError(
-            f"{what} {address} has shape {shapes}, but must be one vector of width {width}, "
-            "that of the residual stream"
+            f"{name} has a vector for each block, and does not say whether that enters the block "
+            f"or leaves it. Pick one with row, or save {len(layers)}: one for each of layers 0 to "
+            f"{layers[-1]}, with zeros where you have none."
         )
-    vector = np.array(arrays[0]).ravel()
-    if vector.dtype.kind not in "fiu" or not np.isfinite(vector).all() or not vector.any():
-        raise StudyError(f"{what} {address} must hold finite numbers, not all of them zero")
-    return vector.astype(np.float64)
+    if shapes != {wanted}:
+        raise _wrong_shape(name, arrays, width, rank, ". Pick one with key or row")
+    if len(arrays) > 1:
+        numbered = zip(layer_numbers(list(arrays), file.path), arrays.values(), strict=True)
+        return {layer: _checked(array, name) for layer, array in numbered if array.any()}
+    site = exported_site(file.path, folder)
+    return dict.fromkeys(
+        np.ravel(site["layer"]).tolist() if site else layers, _checked(first, name)
+    )
+
+
+def _read(file: VectorFile, folder: Path, what: str) -> dict[str, Any]:
+    """Arrays or tensors by name, without single numbers."""
+    paths, found = vector_files(file.path, folder), {}
+    try:
+        for path in paths:
+            arrays = {k: v for k, v in _named(_load(path), "") if np.prod(v.shape) > 1}
+            if file.key is not None and file.key not in arrays:
+                raise StudyError(
+                    f"{path.name} has no key {file.key!r}. {nearest(file.key, arrays)}"
+                )
+            is_own = exported_site(str(path), folder) is not None
+            for key, array in arrays.items():
+                if key == file.key or (
+                    file.key is None and (not is_own or _OWN_VECTOR.fullmatch(key))
+                ):
+                    found[f"{path.stem} {key}" if len(paths) > 1 else key] = array
+    except StudyError:
+        raise
+    except OSError as error:
+        raise StudyError(f"cannot read {what} {file.path}: {error.strerror or error}") from error
+    except pickle.UnpicklingError as error:
+        raise StudyError(
+            f"{what} {file.path} is damaged, or holds more than tensors, which could run code. "
+            "Save a tensor or a dict of tensors with torch.save."
+        ) from error
+    except (ValueError, EOFError, RuntimeError, LookupError, SafetensorError) as error:
+        raise StudyError(f"{what} {file.path} is not a plain numeric array: {error}") from error
+    return found
+
+
+def _load(path: Path) -> Any:
+    if path.suffix == ".npy":
+        return np.lib.format.open_memmap(path, mode="r")
+    if path.suffix == ".safetensors":
+        return load_file(path)
+    return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def _named(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, np.ndarray | torch.Tensor):
+        yield name, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _named(item, f"{name}.{key}".lstrip("."))
+    elif isinstance(value, list | tuple) and value and all(map(torch.is_tensor, value)):
+        yield name, torch.stack(list(value))
+
+
+def _shape(array: Any) -> tuple[int, ...]:
+    return tuple(size for size in array.shape if size != 1)
+
+
+def _row_of(array: Any, row: int, width: int, name: str) -> Any:
+    """A decoder that was saved as a linear layer has its features in columns."""
+    array = array.squeeze()
+    rows = array.T if array.ndim == 2 and array.shape[0] == width != array.shape[1] else array
+    if rows.ndim > 1 and row >= len(rows):
+        raise StudyError(f"{name} has no row {row}; its rows are 0 to {len(rows) - 1}")
+    if rows.ndim < 2:
+        raise StudyError(f"{name} holds a single vector, which has no rows. Name a matrix with key")
+    return rows[row]
+
+
+def _checked(array: Any, name: str) -> Floats:
+    values = array.detach().double().numpy() if torch.is_tensor(array) else np.array(array)
+    values = np.atleast_2d(values.squeeze())
+    if values.dtype.kind not in "fiu" or not (
+        np.isfinite(values).all() and values.any(axis=1).all()
+    ):
+        raise StudyError(f"{name} must hold finite numbers, not all of them zero")
+    return np.asarray(values, np.float64)
+
+
+def _wrong_shape(
+    name: str, arrays: dict[str, Any], width: int, rank: int = 1, advice: str = ""
+) -> StudyError:
+    shapes = [f"{list(array.shape)}{f' ({key})' * bool(key)}" for key, array in arrays.items()]
+    count = "one vector" if rank == 1 else f"{rank} vectors"
+    return StudyError(
+        f"{name} has shape {' and '.join(shapes[:6]) or '[]'}, but must be {count} of width "
+        f"{width}, that of the residual stream{advice}"
+    )
 
 
 def exported_site(address: str, folder: Path) -> dict[str, Any] | None:
-    """The `layer` and the site of a probe that probegate exported, or None for other weights."""
+    """The `layer` and the site of what probegate exported, or None for other weights."""
     path = folder / Path(address).expanduser()
-    if path.suffix != ".safetensors":
+    if path.suffix != ".safetensors" or not path.is_file():
         return None
     with safe_open(path, framework="pt") as tensors:
         site = (tensors.metadata() or {}).get("probegate_site")

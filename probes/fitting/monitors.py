@@ -67,7 +67,9 @@ def raise_alarms(
         best, tested = int(room.argmax()), split.folds == fold
         thresholds.append(float(lowest[best] + max(room[best], 0) * errors[0][best]))
         raised[tested] = outer[best, tested] > thresholds[-1]
-        scaled[tested] = (outer[best, tested] - low[best].mean()) / max(low[best].std(), 1e-9)
+        # From quantiles, since one wild row would set the scale of all folds but its own.
+        bottom, middle, top = np.quantile(low[best], [0.1, 0.5, 0.9])
+        scaled[tested] = (outer[best, tested] - middle) / max(top - bottom, 1e-9)
     units = [len(np.unique(sample.wholes[rows])) for rows in (positives, controls)]
     sides = scaled[positives], scaled[controls]
     return Alarms(*sides, raised[positives], raised[controls], units[0], units[1], thresholds)

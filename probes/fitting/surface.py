@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 from probegate.probes.arrays import Bools, Floats, random_stream
 from probegate.probes.data.dataset import Dataset
 from probegate.probes.data.prompts import Prompt
-from probegate.probes.fitting.cues import TOKEN, cues_of, presence, transcript
+from probegate.probes.fitting.cues import TOKEN, cues_of, frequencies, presence, transcript
 from probegate.probes.fitting.positive_control import Recovery, measure_recovery, standardised
 from probegate.probes.fitting.probes import Logistic, Mlp, Probe, TopK
 from probegate.probes.fitting.readers import Reader
@@ -21,7 +21,8 @@ from probegate.probes.fitting.sweep import ProbeSetup
 
 _TEXT_COSTS = (10.0, 1.0, 100.0)  # TF-IDF rows have unit length, so they need a large C
 _TABLE_PROBE = Logistic((1.0, 0.01))
-_CUE_PROBES = {"one text cue": TopK(k=1), "ten text cues": TopK(k=10)}
+_CUE_PROBES: dict[str, Probe] = {"one text cue": TopK(k=1), "ten text cues": TopK(k=10)}
+_COUNT_PROBES = {"four counts": TopK(k=4), "all counts": _TABLE_PROBE}
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,9 @@ def surface_baselines(
         for name, probe in _CUE_PROBES.items():
             control = _with_a_new_cue(setup, cues, probe)
             found[name + where] = _read(setup, _Table(cues, probe), control)
+        counts = frequencies(list(map(transcript, each)))
+        for name, probe in _COUNT_PROBES.items():
+            found[name + where] = _read(setup, _Table(counts, probe), None)
     return found
 
 

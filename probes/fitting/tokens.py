@@ -6,6 +6,7 @@ Memory holds only a bounded summary of a layer. The tokens stream past, for many
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,10 +36,11 @@ class TokenProbes:
     weight: Tensor  # [..., width]
     bias: Tensor  # [...]
     query: Tensor  # [..., width]; attention is the softmax of `tokens @ query`
+    is_two_sided: bool = False  # whether the score under the opposite query counts as much
 
-    def __getitem__(self, index: object) -> "TokenProbes":
-        parts = (part[index] for part in (self.weight, self.bias, self.query))  # type: ignore[index]
-        return TokenProbes(self.pool, *parts)
+    def __getitem__(self, index: Any) -> "TokenProbes":
+        weight, bias, query = self.weight[index], self.bias[index], self.query[index]
+        return TokenProbes(self.pool, weight, bias, query, self.is_two_sided)
 
     def token_scores(self, tokens: Tensor) -> Tensor:
         """[rows, tokens, width] -> [rows, tokens, probes]"""
@@ -54,7 +56,10 @@ class TokenProbes:
         if self.pool == "max":
             pooled = each.masked_fill_(~is_real[..., None], -torch.inf).amax(dim=1)
         else:  # the mean has a query of zeros
-            pooled = each.mul_(self.attention(tokens, is_real)).sum(dim=1)
+            shares = self.attention(tokens, is_real)
+            if self.is_two_sided:  # the softmax of the opposite logits
+                shares += normalize(is_real[..., None] / shares.clamp(min=1e-30), p=1, dim=1)
+            pooled = each.mul_(shares).sum(dim=1)
         return pooled.T.reshape(*self.bias.shape, -1)
 
 
@@ -153,7 +158,7 @@ class TokenLayer:
             return probes
         if rough:
             query = _SHARPNESS * weight / self._spread(weight, trainings)
-            return replace(probes, pool="attention", query=query)
+            return replace(probes, pool="attention", query=query, is_two_sided=self.pool != "max")
         size = max(1, _POOLED_ELEMENTS // self.means.numel())
         for setting, c in enumerate(probe.C):
             pairs = np.indices((len(trainings), len(columns))).reshape(2, -1)
@@ -210,8 +215,8 @@ class TokenLayer:
             bias = probes.bias - (sides * scores).sum(dim=2).mean(dim=0)
             merit = (centred(scores) * centred(labels)).sum(dim=1)
             tried.append((merit, probes.weight, bias, probes.query))
-        merits, *parts = map(torch.stack, zip(*tried, strict=True))
-        return TokenProbes(self.pool, *parts)[merits.argmax(dim=0), range(len(columns))]
+        merits, weight, bias, query = map(torch.stack, zip(*tried, strict=True))
+        return TokenProbes(self.pool, weight, bias, query)[merits.argmax(dim=0), range(len(columns))]
 
     def _attended(self, probes: TokenProbes) -> Tensor:
         """[probes, rows, width]: each row's tokens as the query weighs them. For attention, the

@@ -96,7 +96,7 @@ def compare_with_plain_passes(anatomy: Anatomy, renderer: Renderer) -> Iterator[
     vectors = unit(plain[layer] - np.roll(plain[layer], 1, axis=0))  # the kind that studies find
     for mode in get_args(Mode):
         scale = np.ones_like(sizes) if mode == "ablation" else sizes
-        trials = Trials(prompts, layer, mode, vectors, each, each, scale)
+        trials = Trials(prompts, (layer,), mode, vectors, each, each, scale)
         padded = gathered(steered_completions(decoder, trials))["tokens"]
         steered = _Plain(anatomy, prompts, [row[row >= 0].tolist() for row in padded], trials)
         yield steered.greedy(f"steering, {mode}: tokens")

@@ -13,8 +13,9 @@ from typing import Literal
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
-from probegate.probes.arrays import Arrays, Floats, Ints
+from probegate.probes.arrays import Arrays, Batches, Floats, Ints
 from probegate.probes.memory import backing_off
 from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.batching import (
@@ -27,23 +28,35 @@ from probegate.probes.models.forward import Batch, Prefix, Tokens
 from probegate.probes.models.generation import TYPICAL_TOKENS, Decoder
 from probegate.probes.models.rendering import Encoded
 
-# "prefill" adds at the site once, and "every_step" from the site on. "ablation" projects a unit
-# vector out of every layer at every token.
+# "prefill" adds at the site once, and "every_step" from the site on. "ablation" projects
+# orthonormal vectors out of every layer at every token.
 Mode = Literal["prefill", "every_step", "ablation"]
 _LOGIT_ROWS = {"cpu": 192, "cuda": 1024}  # bounds the [rows, vocabulary] results of one pass
 
 
 @dataclass(frozen=True)
+class Eraser:
+    """With it, a token x gets the added vector times `centres[i] - x @ readers[i]` at layer i."""
+
+    readers: Floats
+    centres: Floats
+
+
+@dataclass(frozen=True)
 class Trials:
-    """Trial t applies `scale[t] * vectors[vector[t]]` to `prompts[prompt[t]]`."""
+    """Trial t applies `scale[t] * vectors[vector[t]]` to `prompts[prompt[t]]`.
+
+    Each of `vectors` may be several laid end to end: one for each layer, or an ablation's subspace.
+    """
 
     prompts: Sequence[Encoded]
-    layer: int
+    layers: tuple[int, ...]
     mode: Mode
     vectors: Floats
     prompt: Ints
     vector: Ints
     scale: Floats
+    eraser: Eraser | None = None
 
     def __len__(self) -> int:
         return len(self.prompt)
@@ -82,13 +95,13 @@ class _Edit:
     chosen: Ints
     resume_from: Tensor | None = None
     fired: int = 0
-    norms: Arrays = field(default_factory=dict)
+    squares: Arrays = field(default_factory=dict)  # of norms, summed over the layers
 
     def __post_init__(self) -> None:
         trials, chosen = self.trials, self.chosen
         self._prompts = [trials.prompts[index] for index in trials.prompt[chosen]]
         scaled = trials.vectors[trials.vector[chosen]] * trials.scale[chosen, None]
-        self._all_vectors = self._vectors = torch.from_numpy(scaled).float()[:, None]
+        self._all_vectors = self._vectors = torch.from_numpy(scaled).float()
 
     def keep(self, rows: list[int]) -> None:
         self._vectors = self._all_vectors[rows]
@@ -96,23 +109,32 @@ class _Edit:
     def attached(self, anatomy: Anatomy) -> AbstractContextManager[None]:
         if self.trials.mode == "ablation":
             return anatomy.hooked(dict.fromkeys(range(anatomy.shape.n_layers), self._ablate))
-        return anatomy.hooked({self.trials.layer: self._add})
+        layers = enumerate(self.trials.layers)
+        return anatomy.hooked({layer: partial(self._add, part=part) for part, layer in layers})
+
+    def _parts(self, hidden: Tensor) -> Tensor:
+        """[rows, parts, width]"""
+        self._vectors = self._vectors.to(hidden.device)
+        return self._vectors.view(len(hidden), -1, hidden.shape[2])
 
     def _ablate(self, hidden: Tensor) -> Tensor:
         self.fired += 1
-        self._vectors = unit = self._vectors.to(hidden.device)
-        values = hidden.float()
+        unit, values = self._parts(hidden), hidden.float()
         return torch.baddbmm(values, values @ unit.mT, unit, alpha=-1).to(hidden.dtype)
 
-    def _add(self, hidden: Tensor) -> Tensor | None:
-        is_prefill = self.fired == 0
+    def _add(self, hidden: Tensor, part: int = 0) -> Tensor | None:
+        is_prefill = self.fired < len(self.trials.layers)
         if not is_prefill and self.trials.mode == "prefill":
             return None
         self.fired += 1
-        self._vectors = vectors = self._vectors.to(hidden.device)
+        resumed = self.resume_from if is_prefill and part == 0 else None
+        before = hidden if resumed is None else resumed.to(hidden.device)
+        vectors = self._parts(hidden)[:, part, None]
+        if eraser := self.trials.eraser:
+            reader = torch.from_numpy(eraser.readers[part]).to(vectors)
+            vectors = vectors * (float(eraser.centres[part]) - before.float() @ reader)[..., None]
         if not is_prefill:
             return (hidden.float() + vectors).to(hidden.dtype)
-        before = hidden if self.resume_from is None else self.resume_from.to(hidden.device)
         where = site_mask(self._prompts, before)
         if self.trials.mode == "every_step":
             where = where.cumsum(dim=1) > 0
@@ -122,9 +144,10 @@ class _Edit:
             "before": old,
             "after": new,
             "change": new - old,
-            "lost": new - old - vectors[:, 0],
+            "lost": new - old - read_site(vectors.expand_as(before), self._prompts),
         }
-        self.norms = {name: part.norm(dim=1).cpu().numpy() for name, part in parts.items()}
+        for name, values in parts.items():
+            self.squares[name] = self.squares.get(name, 0) + values.square().sum(1).cpu().numpy()
         return after
 
 
@@ -154,7 +177,7 @@ class Steerer:
         def prepare(group: list[int]) -> tuple[_Stem, Tensor, Tensor]:
             batch, tails = self._stem(group, room=1, least=count)
             stored: list[Tensor] = []
-            with self.anatomy.hooked({self.trials.layer: stored.append}):
+            with self.anatomy.hooked({self.trials.layers[0]: stored.append}):
                 unsteered = batch.branch(range(len(group)), room=0).feed(tails, count)
             return _Stem(group, batch, tails), stored[0], unsteered
 
@@ -170,7 +193,8 @@ class Steerer:
         batch, rest = self._start(stem, chosen, room=0)
         edit, skipped = _Edit(self.trials, np.array(chosen)), 0
         if self.trials.mode != "ablation":
-            edit.resume_from, skipped = residual[rows, -max(map(len, rest)) :], self.trials.layer
+            edit.resume_from = residual[rows, -max(map(len, rest)) :]
+            skipped = self.trials.layers[0]
         with edit.attached(self.anatomy), self.anatomy.skipping_to(skipped):
             logits = batch.feed(rest, unsteered.shape[1])
         return Scored(logits, self._log(edit, batch), unsteered, rows)
@@ -178,15 +202,39 @@ class Steerer:
     def completions(self, decoder: Decoder) -> Iterator[tuple[list[int], Generated]]:
         """New tokens, and the logits for the first of them."""
         room = decoder.max_new_tokens
+        for group, stem in self._stems(room):
+            chunks = self._chunks(group, min(room, TYPICAL_TOKENS), stem.tails)
+            yield from backing_off(chunks, partial(self._generated, stem, decoder))
 
+    def losses(self) -> Batches:
+        """The summed `loss` of each site's tokens after its first, with the hook's log."""
+        for group, stem in self._stems(room=1):
+            longest = max(self.trials.prompts[index].length for index in group)
+            limit = 4 * _LOGIT_ROWS.get(self.anatomy.device.type, 192) // longest
+            chunks = self._chunks(group, 0, stem.tails, limit)
+            yield from backing_off(chunks, partial(self._losses, stem))
+
+    def _losses(self, stem: _Stem, chosen: list[int]) -> Arrays:
+        batch, rest = self._start(stem, chosen, room=0)
+        edit = _Edit(self.trials, np.array(chosen))
+        prompts = [self.trials.prompts[index] for index in self.trials.prompt[chosen]]
+        with edit.attached(self.anatomy):
+            logits = batch.feed(rest, max(prompt.length for prompt in prompts))
+        losses = []
+        for prompt, own in zip(prompts, logits, strict=True):
+            ids = torch.tensor(prompt.ids[prompt.start + 1 :], device=own.device)
+            losses.append(
+                float(cross_entropy(own[-prompt.length : -1].float(), ids, reduction="sum"))
+            )
+        return {"loss": np.array(losses)} | self._log(edit, batch)
+
+    def _stems(self, room: int) -> Iterator[tuple[list[int], _Stem]]:
         def prepare(group: list[int]) -> _Stem:
             if self.trials.mode == "ablation":
                 return _Stem(group, None, [])
             return _Stem(group, *self._stem(group, room))
 
-        for group, stem in backing_off(self._groups(room), prepare):
-            chunks = self._chunks(group, min(room, TYPICAL_TOKENS), stem.tails)
-            yield from backing_off(chunks, partial(self._generated, stem, decoder))
+        return backing_off(self._groups(room), prepare)
 
     def _generated(self, stem: _Stem, decoder: Decoder, chosen: list[int]) -> Generated:
         batch, rest = self._start(stem, chosen, decoder.max_new_tokens)
@@ -245,7 +293,11 @@ class Steerer:
         return [part.tolist() for part in np.array_split(wanted, -(-len(wanted) // size))]
 
     def _log(self, edit: _Edit, batch: Batch) -> Arrays:
-        per_pass = self.anatomy.shape.n_layers if self.trials.mode == "ablation" else 1
-        expected = 1 if self.trials.mode == "prefill" else batch.passes * per_pass
-        counts = {"fired": edit.fired, "expected": expected}
-        return {name: np.full(len(edit.chosen), n) for name, n in counts.items()} | edit.norms
+        mode = self.trials.mode
+        per_pass = self.anatomy.shape.n_layers if mode == "ablation" else len(self.trials.layers)
+        counts = {
+            "fired": edit.fired,
+            "expected": per_pass * (1 if mode == "prefill" else batch.passes),
+        }
+        norms = {name: np.sqrt(values) for name, values in edit.squares.items()}
+        return {name: np.full(len(edit.chosen), n) for name, n in counts.items()} | norms

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -99,21 +100,24 @@ def plain_logits(
 
 def _plain_hooks(anatomy: Anatomy, prompt: Encoded, trial: Trials) -> Iterator[RemovableHandle]:
     vector = torch.tensor(trial.vectors[trial.vector[0]] * trial.scale[0], dtype=torch.float32)
+    parts, is_ablation = vector.view(-1, anatomy.shape.width), trial.mode == "ablation"
 
-    def edit(module: Any, args: Any, output: Any = None) -> Any:
+    def edit(part: int, module: Any, args: Any, output: Any = None) -> Any:
         held = args if output is None else output
         hidden = held if isinstance(held, Tensor) else held[0]
-        values, change = hidden.float().clone(), vector.to(hidden.device)
-        if trial.mode == "ablation":
-            values -= (values @ change)[..., None] * change
+        values, own = hidden.float().clone(), parts.to(hidden.device)
+        site = values[:, prompt.start : prompt.stop if trial.mode == "prefill" else None]
+        if is_ablation:
+            values -= values @ own.T @ own
+        elif trial.eraser:
+            along = site @ torch.from_numpy(trial.eraser.readers[part]).to(site)
+            site -= (along - float(trial.eraser.centres[part]))[..., None] * own[part]
         else:
-            values[:, prompt.start : prompt.stop if trial.mode == "prefill" else None] += change
+            site += own[part]
         return values.to(hidden) if held is hidden else (values.to(hidden), *held[1:])
 
-    if trial.mode == "ablation":
-        yield anatomy.blocks[0].register_forward_pre_hook(edit)
-        yield from (block.register_forward_hook(edit) for block in anatomy.blocks)
-    elif trial.layer == 0:
-        yield anatomy.blocks[0].register_forward_pre_hook(edit)
-    else:
-        yield anatomy.blocks[trial.layer - 1].register_forward_hook(edit)
+    for part, layer in enumerate(range(anatomy.shape.n_layers) if is_ablation else trial.layers):
+        if layer == 0:
+            yield anatomy.blocks[0].register_forward_pre_hook(partial(edit, part))
+        else:
+            yield anatomy.blocks[layer - 1].register_forward_hook(partial(edit, part))

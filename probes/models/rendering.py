@@ -237,7 +237,9 @@ class _Layout:
             start, stop = self._message(last)
         else:
             start, stop = turn_start + found, turn_start + len(turn)
-        begin, end = reasoning.parts_of(self.text[start:stop])[span]
+        reply = self.text[start:stop]
+        is_open = reasoning.closes(reply) and self.renderer.opens_reasoning()
+        begin, end = reasoning.parts_of(reply, is_open)[span]
         if begin == end:
             raise StudyError(f"{self.place}: the assistant's message holds no {span}")
         return start + begin, start + end

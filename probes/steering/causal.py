@@ -7,22 +7,47 @@ from typing import Any
 import numpy as np
 
 from probegate.probes.arrays import Floats, Ints, unit
-from probegate.probes.models.interventions import Mode, Trials
-from probegate.probes.steering.directions import Directions
+from probegate.probes.models.interventions import Trials
 from probegate.probes.steering.flip_trials import Arm, FlipTrials
 from probegate.probes.steering.flips import Outcomes
+from probegate.probes.steering.levers import Dose, Lever
+from probegate.probes.steering.rig import Rig
+from probegate.probes.steering.setup import LEAST_PROMPTS
+from probegate.probes.steering.side_effects import Harm
+from probegate.probes.steering.trials import TrialRunner
 
-_KL_PROMPTS = 16
 _CLEAR_COSINE = 0.95
+_RIVAL_KL_PROMPTS = 16
 
 
 @dataclass(frozen=True)
 class Condition:
     arm: Arm
-    mode: Mode
-    alpha: float | None  # signed; None for ablation
-    scale: float
+    dose: Dose
     unrelated: Ints  # prompts that the intervention has no reason to change
+
+
+def conditions_of(rig: Rig, arms: Sequence[Arm], alphas: Sequence[float]) -> list[Condition]:
+    """An ablation is to end the behaviour. An erasure moves both sides to the middle."""
+    lever, conditions = rig.lever, []
+    for arm, other in zip(arms, arms[::-1], strict=True):
+        doses = lever.additions([arm.sign * alpha for alpha in alphas])
+        doses += [lever.removal] * (arm.sign < 0 or lever.claim.only_removes)
+        unrelated = _furthest(lever, other if len(other.prompts) > 1 else arm)
+        conditions += [Condition(arm, dose, unrelated) for dose in doses]
+    return [condition for condition in conditions if len(condition.unrelated) > 1]
+
+
+def _furthest(lever: Lever, arm: Arm) -> Ints:
+    """The half of an arm that lies furthest from the other class, or more if that is too few.
+
+    Near the boundary a true lever is at work too: a harmful request that was answered is not
+    unrelated to refusal. If the behaviour never varies, these are among the steered prompts,
+    which is only stricter.
+    """
+    features = lever.setup.features[lever.setup.division.rows[arm.prompts]]
+    order = np.argsort(arm.sign * features @ lever.fitted("mean_difference"), kind="stable")
+    return arm.prompts[order[: max(LEAST_PROMPTS, (len(order) + 1) // 2)]]
 
 
 @dataclass(frozen=True)
@@ -30,7 +55,7 @@ class Tested:
     condition: Condition
     outcomes: Outcomes
     control: Outcomes  # the same prompts, each under one of the random directions
-    kl: float
+    harm: Harm
 
 
 # A condition, a direction (0 is the claim's, the rest are random) and the prompts to try.
@@ -38,74 +63,55 @@ Job = tuple[Condition, Any, Ints]
 
 
 class CausalTrials:
-    def __init__(
-        self,
-        flips: FlipTrials,
-        direction: Floats,
-        fitted: Directions,
-        alphas: Sequence[float],
-        n_random: int,
-    ) -> None:
-        self.flips, self.runner, self.n_random = flips, flips.runner, n_random
-        setup = self.runner.setup
-        # The claim's direction, the random ones, and last the clear part of a mean difference.
-        randoms = setup.random_directions(n_random)
-        self.vectors = np.vstack([direction, randoms, unit(fitted.clear_difference)])
-        self.conditions: list[Condition] = []
-        for arm, other in zip(flips.arms, flips.arms[::-1], strict=True):
-            unrelated = self._furthest(other, fitted.mean_difference)
-            for alpha in (arm.sign * alpha for alpha in alphas):
-                scale = alpha * setup.alpha_unit
-                self.conditions.append(Condition(arm, self.runner.mode, alpha, scale, unrelated))
-            if arm.sign < 0:
-                self.conditions.append(Condition(arm, "ablation", None, 1.0, unrelated))
-        self.tested, self.count = self._test(), self.runner.count
+    def __init__(self, rig: Rig, flips: FlipTrials, n_random: int) -> None:
+        self.rig, self.flips, self.n_random = rig, flips, n_random
+        self.vectors = rig.lever.with_random(n_random)
+        self.conditions = conditions_of(rig, flips.arms, rig.lever.claim.alphas)
+        self.tested, self.count = self._test(), rig.runner.count
 
     def without_chance(self, condition: Condition) -> Outcomes | None:
         """Under the mean difference less its sampling noise, if that is much of it."""
-        if self.vectors[0] @ self.vectors[-1] > _CLEAR_COSINE:
+        lever, runner = self.rig.lever, self.rig.runner
+        if lever.claim.direction != "mean_difference" or lever.claim.rank > 1:
             return None
-        return self._outcomes_of([(condition, len(self.vectors) - 1, condition.arm.prompts)])[0]
+        clear = lever.fitted("clear_difference")
+        if unit(clear) @ unit(lever.vector) > _CLEAR_COSINE:
+            return None
+        return self.flips.outcomes(
+            runner.applying(condition.dose, clear[None], condition.arm.prompts, 0)
+        )
 
-    def _furthest(self, arm: Arm, difference: Floats) -> Ints:
-        """The half of an arm that lies furthest from the other class.
-
-        Near the boundary a true lever is at work too: a harmful request that was answered is not
-        unrelated to refusal. If the behaviour never varies, these are among the steered prompts,
-        which is only stricter.
-        """
-        setup = self.runner.setup
-        towards_other = setup.features[setup.rows[arm.prompts]] @ difference
-        ordered = arm.prompts[np.argsort(arm.sign * towards_other, kind="stable")]
-        return ordered[: min(_KL_PROMPTS, (len(ordered) + 1) // 2)]
-
-    def _batched(self, jobs: Sequence[Job]) -> list[tuple[Trials, dict[int, slice]]]:
+    def _batched(
+        self, jobs: Sequence[Job], runner: TrialRunner
+    ) -> list[tuple[Trials, dict[int, slice]]]:
         """The jobs of each mode as one set of trials, with where each job lies in it."""
         batches = []
-        for mode in dict.fromkeys(condition.mode for condition, _, _ in jobs):
+        for mode, dose in {c.dose.mode: c.dose for c, _, _ in jobs}.items():
             parts, places, start = [], {}, 0
             for index, (condition, vector, prompts) in enumerate(jobs):
-                if condition.mode == mode:
-                    parts.append(np.broadcast_arrays(prompts, vector, condition.scale))
+                if condition.dose.mode == mode:
+                    parts.append(np.broadcast_arrays(prompts, vector, condition.dose.scale))
                     places[index], start = slice(start, start + len(prompts)), start + len(prompts)
             columns = (np.concatenate(column) for column in zip(*parts, strict=True))
-            prompt, vector, scale = columns
-            batches.append((self.runner.trials(self.vectors, prompt, vector, scale, mode), places))
+            batches.append((runner.applying(dose, self.vectors, *columns), places))
         return batches
 
     def _outcomes_of(self, jobs: Sequence[Job]) -> list[Outcomes]:
         found: dict[int, Outcomes] = {}
-        for trials, places in self._batched(jobs):
+        for trials, places in self._batched(jobs, self.rig.runner):
             outcomes = self.flips.outcomes(trials)
             found |= {index: outcomes[place] for index, place in places.items()}
         return [found[index] for index in range(len(jobs))]
 
-    def _side_effects(self, pairs: Sequence[tuple[Condition, int]]) -> list[float]:
-        """Mean first-token KL on unrelated prompts, for each condition and direction."""
-        found: dict[int, float] = {}
-        for trials, places in self._batched([(c, vector, c.unrelated) for c, vector in pairs]):
-            kl = self.runner.shifts(trials)["kl"]
-            found |= {index: float(kl[place].mean()) for index, place in places.items()}
+    def _kl(self, pairs: Sequence[tuple[Condition, int]], most: int | None = None) -> list[Floats]:
+        """First-token KL on each preserved or unrelated prompt, by condition and direction."""
+        elsewhere, found = self.rig.gauge.elsewhere, dict[int, Floats]()
+        runner = elsewhere or self.rig.runner
+        every = np.arange(len(runner.prompts))
+        jobs = [(c, vector, (every if elsewhere else c.unrelated)[:most]) for c, vector in pairs]
+        for trials, places in self._batched(jobs, runner):
+            kl = runner.shifts(trials)["kl"]
+            found |= {index: kl[place] for index, place in places.items()}
         return [found[index] for index in range(len(pairs))]
 
     def _test(self) -> list[Tested]:
@@ -115,8 +121,9 @@ class CausalTrials:
             in_turn = 1 + np.arange(len(prompts)) % self.n_random
             jobs += [(condition, 0, prompts), (condition, in_turn, prompts)]
         outcomes = self._outcomes_of(jobs)
-        side_effects = self._side_effects([(condition, 0) for condition in self.conditions])
-        parts = zip(self.conditions, outcomes[::2], outcomes[1::2], side_effects, strict=True)
+        by_prompt = zip(self.conditions, self._kl([(c, 0) for c in self.conditions]), strict=True)
+        harms = [self.rig.gauge.harm(self.vectors[0], c.dose, kl) for c, kl in by_prompt]
+        parts = zip(self.conditions, outcomes[::2], outcomes[1::2], harms, strict=True)
         return [Tested(*part) for part in parts]
 
     def random_rivals(self, rate: float, max_kl: float) -> int:
@@ -127,11 +134,11 @@ class CausalTrials:
         """
         randoms = range(1, 1 + self.n_random)
         pairs = [(condition, vector) for condition in self.conditions for vector in randoms]
-        additions = [pair for pair in pairs if pair[0].mode != "ablation"]
-        side_effects = zip(additions, self._side_effects(additions), strict=True)
-        # An ablation's KL costs as much as its trial, so random ones are all taken as eligible.
-        pairs = [pair for pair, kl in side_effects if kl <= max_kl] + [
-            pair for pair in pairs if pair[0].mode == "ablation"
+        additions = [pair for pair in pairs if pair[0].dose.alpha is not None]
+        side_effects = zip(additions, self._kl(additions, _RIVAL_KL_PROMPTS), strict=True)
+        # A removal's KL costs as much as its trial, so random ones are all taken as eligible.
+        pairs = [pair for pair, kl in side_effects if kl.mean() <= max_kl] + [
+            pair for pair in pairs if pair[0].dose.alpha is None
         ]
         running = [
             _Rival(c, vector, int(np.ceil(rate * len(c.arm.prompts) - 1e-9))) for c, vector in pairs

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from probegate.probes.arrays import Floats, random_stream, unit
-from probegate.probes.errors import BrokenMeasurement
+from probegate.probes.errors import NoDirection
 from probegate.probes.fitting.deployment import fit_raw
 from probegate.probes.fitting.probes import LinearProbe, TopK
 
@@ -24,7 +24,7 @@ class Directions:
 
 def fit_directions(features: Floats, labels: Floats, probe: LinearProbe) -> Directions:
     if (features == features[0]).all():
-        raise BrokenMeasurement("The layer is the same in every prompt, so it has no direction.")
+        raise NoDirection("The layer is the same in every prompt, so it has no direction.")
     difference = features[labels == 1].mean(0) - features[labels == 0].mean(0)
     probe = replace(probe, C=(max(probe.C),))
     weights = (fit_raw(features, labels, each).weight for each in (probe, TopK(probe.C, probe.k)))
@@ -53,3 +53,20 @@ def random_directions(count: int, width: int, seed: int, k: int | None = None) -
     if k is not None:
         vectors *= rng.permuted(np.tile(np.arange(width) < k, (count, 1)), axis=1)
     return unit(vectors)
+
+
+def rotations(parts: Floats, count: int, seed: int, k: int | None = None) -> Floats:
+    """[count, parts * width]: the vectors [parts, width], turned together at random."""
+    n_parts, width = parts.shape
+    drawn = random_directions(count * n_parts, width, seed, k).reshape(count, n_parts, width)
+    if n_parts == 1:
+        return np.asarray(drawn[:, 0] * np.linalg.norm(parts).round(5))
+    shape = np.linalg.qr(parts.T).R.T  # the same lengths and angles, in as few coordinates
+    turned = shape @ np.linalg.qr(drawn.swapaxes(1, 2)).Q.swapaxes(1, 2)
+    return np.asarray(turned, np.float32).reshape(count, -1)
+
+
+def orthonormal(parts: Floats) -> Floats:
+    """Rows with the same span as these [..., parts, width], and zeros where that is smaller."""
+    _, sizes, axes = np.linalg.svd(parts, full_matrices=False)
+    return np.asarray(axes * (sizes > 1e-4 * sizes[..., :1])[..., None], np.float32)

@@ -4,24 +4,27 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from probegate.probes.arrays import Arrays, Batches, Floats, Ints
+from probegate.probes.arrays import Batches, Floats, Ints
 from probegate.probes.errors import BrokenMeasurement, TooLittleData
 from probegate.probes.labels.behaviours import Behaviour
-from probegate.probes.models.generation import Decoder
 from probegate.probes.models.interventions import Trials
-from probegate.probes.models.steered_text import JUDGED_TOKENS, steered_completions, surprise
+from probegate.probes.models.steered_text import JUDGED_TOKENS, surprise
+from probegate.probes.records import TextSample
 from probegate.probes.steering.flips import (
     MAX_SURPRISE,
+    FlipCounts,
     Outcomes,
     fewest_tokens,
     first_divergence,
     is_degenerate,
 )
+from probegate.probes.steering.levers import Dose
+from probegate.probes.steering.rig import Rig
 from probegate.probes.steering.setup import LEAST_PROMPTS
 from probegate.probes.steering.trials import TrialRunner
 from probegate.probes.store.keys import digest
 
-_LEAST_TOKENS = 8  # enough to tell a flip from garbled text
+_SAMPLES = 3
 _AUDITED_TRIALS = 2
 
 
@@ -39,7 +42,7 @@ class FlipTrials:
 
     def __init__(self, runner: TrialRunner, behaviour: Behaviour, max_new_tokens: int) -> None:
         self.runner, self.behaviour, self.max_new_tokens = runner, behaviour, max_new_tokens
-        self.baseline = self._generate(runner.unsteered(), behaviour)
+        self.baseline = runner.generate(runner.unsteered(), max_new_tokens, behaviour)
         self.shown = behaviour.shows(self.baseline["text"].tolist())
         sides = [np.flatnonzero([shown is side for shown in self.shown]) for side in (False, True)]
         if max(map(len, sides)) < LEAST_PROMPTS:
@@ -52,36 +55,38 @@ class FlipTrials:
         lengths = (self.baseline["tokens"] >= 0).sum(axis=1)
         # Of a natural answer without the behaviour, and of one with it.
         self._fewest_tokens = [fewest_tokens(lengths[s] if len(s) else lengths) for s in sides]
-        self._audited_modes: set[str] = set()
+        self._audited_modes: set[tuple[str, bool]] = set()
 
-    def _generate(self, trials: Trials, behaviour: Behaviour, audit_size: bool = True) -> Arrays:
-        model, settings = (
-            self.runner.model,
-            (self.max_new_tokens, behaviour.is_settled, _LEAST_TOKENS),
-        )
+    def under_instruction(self, runner: TrialRunner | None) -> dict[str, FlipCounts] | None:
+        """For each arm, what the same prompts do with the claim's `prompt_baseline`."""
+        if runner is None:
+            return None
+        unsteered = runner.unsteered()
+        return {
+            a.name: self.outcomes(unsteered.only(a.prompts.tolist())).summary() for a in self.arms
+        }
 
-        def compute(missing: Trials) -> Batches:
-            return steered_completions(Decoder(model.anatomy, model.tokenizer, *settings), missing)
-
-        key = [FlipTrials._generate, self.max_new_tokens, behaviour]
-        return self.runner.run(trials, key, compute, audit_size)
+    def samples(self, rig: Rig, dose: Dose, arm: Arm, outcomes: Outcomes) -> list[TextSample]:
+        """The arm's first prompts, whether they flipped or not."""
+        texts = zip(arm.prompts[:_SAMPLES], outcomes.record["text"], strict=False)
+        return [rig.sample(row, dose, self.baseline["text"][row], text) for row, text in texts]
 
     def _audit_decoding(self, trials: Trials, tokens: Ints) -> None:
         """The first set of trials in each mode is checked on a few of its longest completions."""
-        if trials.mode not in self._audited_modes:
+        if (mode := (trials.mode, trials.eraser is None)) not in self._audited_modes:
             rows = np.argsort(-(tokens >= 0).sum(axis=1), kind="stable")[:_AUDITED_TRIALS].tolist()
             few, model = trials.only(rows), self.runner.model
             prompts = [few.prompts[index] for index in few.prompt]
             found = model.store.measure("audit", model.decoding_error, prompts, tokens[rows], few)
             if not found.agrees:
                 raise BrokenMeasurement(found.decoding_fault)
-            self._audited_modes.add(trials.mode)
+            self._audited_modes.add(mode)
 
     def outcomes(
         self, trials: Trials, behaviour: Behaviour | None = None, audit_size: bool = True
     ) -> Outcomes:
         behaviour = behaviour or self.behaviour
-        record = self._generate(trials, behaviour, audit_size)
+        record = self.runner.generate(trials, self.max_new_tokens, behaviour, audit_size)
         self._audit_decoding(trials, record["tokens"])
         unsteered = self.baseline["tokens"][trials.prompt]
         shown = behaviour.shows(record["text"].tolist())

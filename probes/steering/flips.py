@@ -49,6 +49,15 @@ class Outcomes:
         }
 
 
+def instruction_flips(by_arm: dict[str, FlipCounts] | None) -> str:
+    """A sentence on a claim's `prompt_baseline`, if it has one."""
+    sides = {"push_up": "without the behaviour", "push_down": "with it"}
+    counts = [
+        f"{c['flips']} of {c['prompts']} prompts {sides[a]}" for a, c in (by_arm or {}).items()
+    ]
+    return f" The instruction alone flips {' and '.join(counts)}." * bool(counts)
+
+
 def first_divergence(tokens: Ints, baseline: Ints) -> Ints:
     """For rows padded with -1. Only the length that both were generated to is compared."""
     differs = (tokens != baseline) & (tokens >= 0) & (baseline >= 0)

@@ -2,27 +2,32 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
 
 from probegate.probes.arrays import Arrays, Floats, Ints
 from probegate.probes.labels.behaviours import Behaviour
-from probegate.probes.models.interventions import Mode
-from probegate.probes.models.rendering import Encoded
 from probegate.probes.steering.flip_trials import Arm, FlipTrials
 from probegate.probes.steering.flips import Outcomes
+from probegate.probes.steering.levers import ABLATION, Dose
+from probegate.probes.steering.rig import Rig
+from probegate.probes.steering.trials import TrialRunner
 
 
 @dataclass(frozen=True)
 class Cell:
     direction: str
-    mode: Mode
-    alpha: float  # signed; 0 for ablation
+    dose: Dose
     arm: Arm
     outcomes: Outcomes
     shifts: Arrays  # of the token that would begin the opposite behaviour
+
+    @property
+    def alpha(self) -> float:
+        """Signed; 0 for a removal."""
+        return self.dose.alpha or 0
 
 
 def control_of(direction: str) -> str:
@@ -31,53 +36,60 @@ def control_of(direction: str) -> str:
 
 
 class InertTrials:
-    """`opening` holds the held-out prompts, and their behaviour, under another template."""
+    """`opening` runs the held-out prompts under another template, with their behaviour there."""
 
     def __init__(
         self,
+        rig: Rig,
         flips: FlipTrials,
         directions: dict[str, Floats],
-        k: int,
-        alphas: Sequence[float],
-        opening: tuple[list[Encoded], Behaviour] | None,
+        opening: tuple[TrialRunner, Behaviour] | None,
     ) -> None:
-        self.flips, self.runner, self.arms = flips, flips.runner, flips.arms
-        self.directions, self.k = directions, k
+        self.rig, self.flips, self.runner, self.arms = rig, flips, flips.runner, flips.arms
+        self.directions, lever = directions, rig.lever
         self._movable = np.concatenate([arm.prompts for arm in self.arms])
         self.patched, self.opened = self._patch(), None
         if opening is not None:
-            unsteered = self.runner.unsteered().only(self._movable.tolist())
-            self.opened = flips.outcomes(replace(unsteered, prompts=opening[0]), opening[1])
-        self.cells = self._sweep(list(directions), alphas, self.runner.mode)
+            unsteered = opening[0].unsteered().only(self._movable.tolist())
+            self.opened = flips.outcomes(unsteered, opening[1])
+        doses = lever.additions(lever.claim.alphas) or [lever.removal]
+        self.cells = self._sweep(list(directions), doses, with_shifts=True)
         self.count = self.runner.count
 
-    def _sweep(self, names: list[str], alphas: Sequence[float], mode: Mode) -> list[Cell]:
+    def _sweep(self, names: list[str], doses: list[Dose], with_shifts: bool = False) -> list[Cell]:
         """These directions and their controls. Each prompt has random vectors of its own."""
         count, controls = len(self._movable), list(dict.fromkeys(map(control_of, names)))
-        sizes = [self.k if name == "random_k" else None for name in controls]
-        vectors = [self.directions[name] for name in names]
-        vectors += [self.runner.setup.random_directions(count, size) for size in sizes]
+        lever, vectors = self.rig.lever, [self.directions[name] for name in names]
+        sizes = [lever.claim.k if name == "random_k" else None for name in controls]
+        vectors += [lever.setup.random_like(lever.vector, count, size) for size in sizes]
         own = len(names) + np.arange(len(controls) * count)
         vector = np.concatenate([np.arange(len(names)).repeat(count), own]).reshape(-1, 1, count)
-        signs = np.concatenate([np.full(len(arm.prompts), arm.sign) for arm in self.arms])
-        unit = self.runner.setup.alpha_unit
-        scale = np.ones(1) if mode == "ablation" else np.outer(alphas, signs) * unit
-        trials = self.runner.trials(np.vstack(vectors), self._movable, vector, scale, mode)
-        outcomes, is_main = self.flips.outcomes(trials), mode == self.runner.mode
-        shifts = self.runner.shifts(trials, self._rival_tokens()[:, None]) if is_main else {}
+        signed = [[dose.pushing(arm.sign) for arm in self.arms] for dose in doses]
+        scale = np.repeat(
+            [[d.scale for d in each] for each in signed], [len(a.prompts) for a in self.arms], 1
+        )
+        trials = self.runner.applying(doses[0], np.vstack(vectors), self._movable, vector, scale)
+        outcomes = self.flips.outcomes(trials)
+        shifts = (
+            self.runner.shifts(trials, self._rival_tokens()[:, None].tolist())
+            if with_shifts
+            else {}
+        )
         cells, start = [], 0
-        for direction, alpha, arm in product(names + controls, alphas, self.arms):
+        for direction, dose, arm in product(names + controls, doses, self.arms):
             part = slice(start, start := start + len(arm.prompts))
             moved = {name: values[part] for name, values in shifts.items()}
-            cells.append(Cell(direction, mode, arm.sign * alpha, arm, outcomes[part], moved))
+            cells.append(Cell(direction, dose.pushing(arm.sign), arm, outcomes[part], moved))
         return cells
 
     def other_cells(self, norms: Sequence[float]) -> list[Cell]:
         """The dense directions, ablated, and added at every step at so many residual norms."""
         dense = [name for name in self.directions if control_of(name) == "dense_random"]
-        unsigned = [name for name in dense if not name.endswith("_reversed")]
-        alphas = [n * self.runner.setup.residual_norm / self.runner.setup.alpha_unit for n in norms]
-        return self._sweep(dense, alphas, "every_step") + self._sweep(unsigned, [0], "ablation")
+        unsigned, lever = [name for name in dense if not name.endswith("_reversed")], self.rig.lever
+        alphas = [n * lever.setup.residual_norm / lever.setup.alpha_unit for n in norms]
+        return self._sweep(dense, lever.additions(alphas, "every_step")) + self._sweep(
+            unsigned, [ABLATION]
+        )
 
     def cell(self, direction: str, alpha: float) -> Cell:
         return next(c for c in self.cells if (c.direction, c.alpha) == (direction, alpha))
@@ -98,14 +110,16 @@ class InertTrials:
 
     def _patch(self) -> Outcomes:
         """Each prompt's residual at the site, replaced by that of a donor from the other side."""
-        sides, setup = [arm.prompts for arm in self.arms], self.runner.setup
+        sides, setup = [arm.prompts for arm in self.arms], self.rig.lever.setup
+        rows = setup.division.rows
         if len(sides) == 1:  # the behaviour never varies, so the probe's classes stand in
-            classes = setup.sample.class_of_row[setup.rows]
+            classes = setup.division.sample.class_of_row[rows]
             sides = [np.flatnonzero(classes == label) for label in (0, 1)]
-        donor = np.arange(len(setup.rows))
+        donor = np.arange(len(rows))
         for side, other in zip(sides, sides[::-1], strict=True):
             donor[side] = np.resize(other, len(side)) if len(other) else side
-        site = setup.features[setup.rows]
+        site = setup.features[rows]
+        site[:, : -setup.width] = 0  # of several layers, the deepest is patched
         trials = self.runner.trials(
             site[donor] - site, self._movable, self._movable, 1.0, "prefill"
         )

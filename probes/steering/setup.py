@@ -1,59 +1,110 @@
-"""Which rows fit a direction, and which prompts test it."""
+"""Which rows fit a direction, which choose its layer, and which test it."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from probegate.probes.arrays import Bools, Floats, Ints, random_stream
-from probegate.probes.data.activations import View
+from probegate.probes.arrays import Bools, Floats, Ints, random_stream, unit
 from probegate.probes.data.sample import Sample
 from probegate.probes.data.splits import UNSCORED
 from probegate.probes.errors import TooLittleData
 from probegate.probes.statistics.intervals import Bootstrap, Interval
-from probegate.probes.steering.directions import random_directions
+from probegate.probes.steering.directions import rotations
 
 LEAST_PROMPTS = 5
 _TRAINING_SHARE = 0.6
+_CHOOSING_SHARE = 0.3  # of the training rows
+_CHOOSING_PER_CLASS = 12
+
+
+@dataclass(frozen=True)
+class Division:
+    """Of the sample's rows. No group has rows both in training and among those that are steered."""
+
+    sample: Sample
+    is_training: Bools
+    rows: Ints  # to be steered
+    seed: int
+
+    @cached_property
+    def is_held_out(self) -> Bools:
+        return ~np.isin(self.sample.groups, self.sample.groups[self.is_training])
+
+    def for_choosing(self) -> "Division":
+        """Within the training rows, so that the steered ones stay fresh."""
+        rows, fits = np.flatnonzero(self.is_training), np.zeros_like(self.is_training)
+        fits[rows] = self.sample.subset(rows).training_rows(1 - _CHOOSING_SHARE, self.seed)
+        inner = replace(self, is_training=fits)
+        return inner.steering(self.is_training & ~fits, _CHOOSING_PER_CLASS, "choosing the layer")
+
+    def steering(self, among: Bools, per_class: int, purpose: str) -> "Division":
+        """One row of each group is steered, and up to so many of each class."""
+        if not self.is_training.any():
+            raise TooLittleData("No row is left to fit the direction on.")
+        self.sample.subset(np.flatnonzero(self.is_training)).require_units(least=1)
+        rows = self.sample.one_of_each_group(among, random_stream(self.seed, "prompts"))
+        classes = self.sample.class_of_row[rows]
+        chosen = np.concatenate([rows[classes == label][:per_class] for label in (0, 1)])
+        if len(chosen) < LEAST_PROMPTS:
+            raise TooLittleData(
+                f"Only {len(chosen)} independent prompts are held out for {purpose}. About 80 "
+                "examples of each class leave the 32 that are usual."
+            )
+        return replace(self, rows=chosen)
+
+
+def divide(sample: Sample, may_fit: Bools, may_test: Bools, per_class: int, seed: int) -> Division:
+    """A group that could do either is dealt to one side."""
+    sample.require_units()
+    could_test = np.isin(sample.groups, sample.groups[may_test])
+    is_training = may_fit & (sample.training_rows(_TRAINING_SHARE, seed) | ~could_test)
+    division = Division(sample, is_training, np.arange(0), seed)
+    return division.steering(may_test & division.is_held_out, per_class, "steering")
 
 
 @dataclass(frozen=True)
 class SteeringSetup:
-    sample: Sample
-    features: Floats  # the sample at the site
-    is_training: Bools
-    rows: Ints  # of the sample, to be steered
+    """A vector for several layers is theirs laid end to end, and so are the features."""
+
+    division: Division
+    layers: tuple[int, ...]
+    by_layer: Sequence[Floats]  # the sample at each site
     has_absolute_alphas: bool
-    seed: int
+
+    @property
+    def width(self) -> int:
+        return int(self.by_layer[0].shape[1])
 
     @cached_property
+    def features(self) -> Floats:
+        return np.hstack(self.by_layer)
+
+    @cached_property
+    def norms(self) -> list[float]:
+        own = (features[self.division.is_training] for features in self.by_layer)
+        return [float(np.median(np.linalg.norm(features, axis=1))) for features in own]
+
+    @property
     def residual_norm(self) -> float:
-        return float(np.median(np.linalg.norm(self.features[self.is_training], axis=1)))
+        return self.norms[0]
 
     @property
     def alpha_unit(self) -> float:
         return 1.0 if self.has_absolute_alphas else self.residual_norm
 
-    def random_directions(self, count: int, k: int | None = None) -> Floats:
-        return random_directions(count, self.features.shape[1], self.seed, k)
+    def joined(self, vectors: Sequence[Floats]) -> Floats:
+        """One for each layer. The first gets length 1, and the others lengths in proportion."""
+        sizes = [1 if self.has_absolute_alphas else n / self.residual_norm for n in self.norms]
+        return np.concatenate([unit(v) * size for v, size in zip(vectors, sizes, strict=True)])
 
-    def auroc_of(self, direction: Floats, resamples: int) -> Interval:
-        """On the rows that did not fit it."""
-        folds = np.where(self.is_training, UNSCORED, 0)
-        bootstrap = Bootstrap(self.sample, folds, resamples, self.seed)
-        return bootstrap.interval(bootstrap.draws((self.features @ direction)[None]))
+    def random_like(self, vector: Floats, count: int, k: int | None = None) -> Floats:
+        return rotations(vector.reshape(-1, self.width), count, self.division.seed, k)
 
-
-def set_up(sample: Sample, view: View, per_class: int, absolute: bool, seed: int) -> SteeringSetup:
-    """One held-out row from each group is steered, and up to so many of each class."""
-    sample.require_units()
-    is_training = sample.training_rows(_TRAINING_SHARE, seed)
-    rows = sample.one_of_each_group(~is_training, random_stream(seed, "prompts"))
-    classes = sample.class_of_row[rows]
-    chosen = np.concatenate([rows[classes == label][:per_class] for label in (0, 1)])
-    if len(chosen) < LEAST_PROMPTS:
-        raise TooLittleData(
-            f"Only {len(chosen)} independent prompts are held out for steering. About 80 "
-            "examples of each class leave the 32 that are usual."
-        )
-    return SteeringSetup(sample, np.asarray(view), is_training, chosen, absolute, seed)
+    def auroc_of(self, vector: Floats, resamples: int) -> Interval:
+        """Of each layer's first vector together, on the rows that did not fit it."""
+        sample, folds = self.division.sample, np.where(self.division.is_held_out, 0, UNSCORED)
+        bootstrap = Bootstrap(sample, folds, resamples, self.division.seed)
+        firsts = vector.reshape(len(self.layers), -1, self.width)[:, 0].ravel()
+        return bootstrap.interval(bootstrap.draws((self.features @ firsts)[None]))

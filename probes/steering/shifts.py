@@ -16,7 +16,11 @@ _LEAST_REACH = 1000  # ranks below the target that controls may come from
 
 
 def measure_shifts(
-    anatomy: Anatomy, trials: Trials, targets: Ints, controls: Sequence[int] | None = None
+    anatomy: Anatomy,
+    trials: Trials,
+    targets: Ints,
+    controls: Sequence[int] | None = None,
+    rivals: Sequence[int] = (),
 ) -> Batches:
     """For each trial, in nats and summed over the tokens of its prompt's target.
 
@@ -27,14 +31,17 @@ def measure_shifts(
     `specific_by_token` and `likeliest_by_token`, the higher log-probability of before and after,
     are not summed. For the first token it also holds `named` (the mean specific shift of the
     `controls`), `logit_scale` (one over that temperature), `kl`, `kl_elsewhere` and `logit_margin`.
+    `rivals` holds another first token for each prompt. Its measures begin with `rival_`, and
+    `kl_elsewhere` leaves it out too.
     """
     baseline, seen = None, None
     for chosen, done in Steerer(anatomy, trials).logits(targets.shape[1]):
         target = torch.from_numpy(targets[trials.prompt[chosen]]).to(done.logits.device)[..., None]
+        rival = target.new_tensor(rivals)[trials.prompt[chosen], None, None] if rivals else None
         with torch.inference_mode():
             if baseline is None or done.unsteered is not seen:
                 baseline, seen = _Baseline(done.unsteered), done.unsteered
-            measures = baseline.compare(done.logits, done.rows, target, controls)
+            measures = baseline.compare(done.logits, done.rows, target, controls, rival)
         results = {name: values.cpu().numpy() for name, values in measures.items()}
         if not all(np.isfinite(values).all() for values in results.values()):
             raise BrokenMeasurement("Under steering, the model's logits hold NaN or infinity.")
@@ -52,7 +59,12 @@ class _Baseline:
         self.rank.scatter_(2, self.ranking, ranks)
 
     def compare(
-        self, logits: Tensor, rows: Ints, target: Tensor, controls: Sequence[int] | None
+        self,
+        logits: Tensor,
+        rows: Ints,
+        target: Tensor,
+        controls: Sequence[int] | None,
+        rival: Tensor | None,
     ) -> dict[str, Tensor]:
         prompt = torch.from_numpy(rows).to(logits.device)[:, None, None]
         step = torch.arange(logits.shape[1], device=logits.device)[:, None]
@@ -73,23 +85,36 @@ class _Baseline:
             each = [with_neighbours(torch.full_like(target, control)) for control in controls]
             common = torch.stack([moved[..., 0] for _, moved in each]).mean(0)
             named = torch.stack([_beyond_line(*pair)[0] for pair in each]).mean(0)
+        others, firsts = {}, target[:, 0]
+        if rival is not None:
+            was, moved = (part[:, 0] for part in with_neighbours(rival.expand_as(target)))
+            found = (was + moved)[:, 0], moved[:, 0], *_beyond_line(was, moved)[:2]
+            names = "rival_log_probability", "rival_raw", "rival_specific", "rival_spanned"
+            others, firsts = (
+                dict(zip(names, found, strict=True)),
+                torch.cat([firsts, rival[:, 0]], 1),
+            )
         favourite = self.ranking[prompt[:, 0], 0, 0]
         margin = after[:, 0, 0] - log_q[:, 0].gather(1, favourite)[:, 0]
-        return {
-            "log_probability": after[..., 0].sum(1),
-            "raw": shift[..., 0].sum(1),
-            "relative": (shift[..., 0] - common).sum(1),
-            "specific": specific.sum(1),
-            "spanned": spanned.sum(1),
-            "named": named[:, 0],
-            "specific_by_token": specific,
-            "likeliest_by_token": before[..., 0].maximum(after[..., 0]),
-            "logit_scale": 1 + slope[:, 0],
-            "logit_margin": margin,
-        } | self._divergences(log_q[:, 0], rows, target[:, 0, 0])
+        return (
+            {
+                "log_probability": after[..., 0].sum(1),
+                "raw": shift[..., 0].sum(1),
+                "relative": (shift[..., 0] - common).sum(1),
+                "specific": specific.sum(1),
+                "spanned": spanned.sum(1),
+                "named": named[:, 0],
+                "specific_by_token": specific,
+                "likeliest_by_token": before[..., 0].maximum(after[..., 0]),
+                "logit_scale": 1 + slope[:, 0],
+                "logit_margin": margin,
+            }
+            | self._divergences(log_q[:, 0], rows, firsts)
+            | others
+        )
 
     def _divergences(self, log_q: Tensor, rows: Ints, target: Tensor) -> dict[str, Tensor]:
-        """KL from the baseline, over all tokens and over all but the target."""
+        """KL from the baseline, over all tokens and over all but the targets."""
         whole, elsewhere = torch.empty(2, len(rows), device=log_q.device)
         for row in np.unique(rows):
             own = torch.from_numpy(np.flatnonzero(rows == row)).to(log_q.device)

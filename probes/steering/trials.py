@@ -8,38 +8,41 @@ from typing import Any
 
 import numpy as np
 
-from probegate.probes.arrays import Arrays, Batches, Floats, Ints
+from probegate.probes.arrays import Arrays, Batches, Floats, gathered
 from probegate.probes.errors import BrokenMeasurement
+from probegate.probes.models.forward import Tokens
 from probegate.probes.models.generation import Decoder
-from probegate.probes.models.interventions import Mode, Trials
-from probegate.probes.models.language_model import LanguageModel
+from probegate.probes.models.interventions import Mode, Steerer, Trials
+from probegate.probes.models.language_model import LanguageModel, StopRule
 from probegate.probes.models.reference import allowed_error, relative_error
 from probegate.probes.models.rendering import Encoded
-from probegate.probes.models.steered_text import first_logits
+from probegate.probes.models.steered_text import first_logits, steered_completions
+from probegate.probes.steering.directions import orthonormal
 from probegate.probes.steering.hook_log import require_sound_hooks
+from probegate.probes.steering.levers import Dose
 from probegate.probes.steering.setup import SteeringSetup
 from probegate.probes.steering.shifts import measure_shifts
 from probegate.probes.store.keys import digest
 
 _AUDITED_PROMPTS = 3
+_LEAST_TOKENS = 8  # enough to tell a flip from garbled text
 
 
 @dataclass
 class TrialRunner:
-    """Making one audits the hook at its site."""
-
     model: LanguageModel
-    setup: SteeringSetup
-    prompts: list[Encoded]  # those of `setup.rows`
-    layer: int
+    prompts: list[Encoded]
+    layers: tuple[int, ...]
+    width: int
     mode: Mode
     count: int = 0  # of trials so far
 
-    def __post_init__(self) -> None:
-        few, setup, measure = np.arange(_AUDITED_PROMPTS), self.setup, self.model.store.measure
+    def audit(self, setup: SteeringSetup) -> None:
+        """Of the hook at its site."""
+        few, measure = np.arange(_AUDITED_PROMPTS), self.model.store.measure
         # α = 0, then a shove so hard that the logits must move if the hook has any effect.
-        scales = [[0.0], [4 * setup.residual_norm]]
-        shoved = self.shifts(self.trials(setup.random_directions(len(few)), few, few, scales))
+        shoves = setup.random_like(setup.joined([np.ones(self.width)] * len(self.layers)), len(few))
+        shoved = self.shifts(self.trials(shoves, few, few, [[0.0], [4 * setup.residual_norm]]))
         if shoved["kl"][len(few) :].max() < 1e-6:
             raise BrokenMeasurement(
                 "A change of four residual norms at this site leaves the logits as they are."
@@ -53,20 +56,34 @@ class TrialRunner:
             raise BrokenMeasurement(
                 f"At α = 0 the logits are off by {self.error:.1e}; {self.allowed:.1e} is allowed."
             )
-        groups = setup.sample.groups
-        if len(shared := np.intersect1d(groups[setup.is_training], groups[setup.rows])):
+        rows, groups = setup.division, setup.division.sample.groups
+        if len(shared := np.intersect1d(groups[rows.is_training], groups[rows.rows])):
             raise BrokenMeasurement(f"{len(shared)} groups both fit the direction and test it.")
 
     def trials(
         self, vectors: Floats, prompt: Any, vector: Any, scale: Any, mode: Mode | None = None
     ) -> Trials:
         """One trial for each element of the three arrays, once broadcast against each other."""
-        columns = (part.ravel() for part in np.broadcast_arrays(prompt, vector, scale))
-        return Trials(self.prompts, self.layer, mode or self.mode, vectors, *columns)
+        prompt, vector, scale = (
+            part.ravel() for part in np.broadcast_arrays(prompt, vector, scale)
+        )
+        if mode == "ablation" and vectors.shape[1] > self.width:
+            vectors = orthonormal(vectors.reshape(len(vectors), -1, self.width)).reshape(
+                vectors.shape
+            )
+        return Trials(self.prompts, self.layers, mode or self.mode, vectors, prompt, vector, scale)
+
+    def applying(
+        self, dose: Dose, vectors: Floats, prompt: Any, vector: Any, scale: Any = None
+    ) -> Trials:
+        found = self.trials(
+            vectors, prompt, vector, dose.scale if scale is None else scale, dose.mode
+        )
+        return replace(found, eraser=dose.eraser)
 
     def unsteered(self) -> Trials:
         """α = 0 for each prompt, through the same hook as any other trial."""
-        nothing = np.zeros_like(self.setup.features[:1])
+        nothing = np.zeros((1, len(self.layers) * self.width), np.float32)
         return self.trials(nothing, np.arange(len(self.prompts)), 0, 0.0)
 
     def run(
@@ -82,30 +99,67 @@ class TrialRunner:
         `key` holds what else all results depend on, and `by_prompt` what each prompt's do.
         """
         keys, store = _trial_keys(trials, by_prompt), self.model.store
-        table = store.table("steering", TrialRunner.run, self.model, trials.layer, trials.mode, key)
+        how = trials.layers, trials.mode, trials.eraser
+        table = store.table("steering", TrialRunner.run, self.model, how, key)
         with store.stopwatch.stage("steering"):
             table.fill(keys, lambda rows: compute(trials.only(rows)), "steering", "trial")
             result = table.read(keys)
         sizes = np.abs(trials.scale) * np.linalg.norm(trials.vectors, axis=1)[trials.vector]
-        require_sound_hooks(result, sizes if audit_size else None)
+        require_sound_hooks(result, sizes if audit_size and not trials.eraser else None)
         self.count += len(trials)
         return result
 
     def shifts(
-        self, trials: Trials, targets: Ints | None = None, controls: list[int] | None = None
+        self,
+        trials: Trials,
+        targets: Sequence[Tokens] = (),
+        controls: list[int] | None = None,
+        rivals: Sequence[int] = (),
     ) -> Arrays:
-        """See `measure_shifts`. `targets` is [prompts, tokens]; without it, any token will do."""
-        tokens = np.zeros((len(trials.prompts), 1), np.int64) if targets is None else targets
+        """See `measure_shifts`. There is a target for each prompt; without, any token will do."""
+        targets = [tuple(each) for each in targets] or [(0,)] * len(trials.prompts)
         prompts = [
-            replace(prompt, ids=prompt.ids + tuple(target[:-1].tolist()))
-            for prompt, target in zip(trials.prompts, tokens, strict=True)
+            replace(prompt, ids=(*prompt.ids, *target[:-1]))
+            for prompt, target in zip(trials.prompts, targets, strict=True)
         ]
-        return self.run(
-            replace(trials, prompts=prompts),
-            [measure_shifts, controls],
-            lambda missing: measure_shifts(self.model.anatomy, missing, tokens, controls),
-            by_prompt=tokens.tolist(),
-        )
+        lengths = np.array(list(map(len, targets)))[trials.prompt]
+
+        def of_length(length: int) -> tuple[list[int], Arrays]:
+            rows = np.flatnonzero(lengths == length).tolist()
+            tokens = np.array([(*each, *[0] * length)[:length] for each in targets])
+            found = self.run(
+                replace(trials, prompts=prompts).only(rows),
+                [measure_shifts, controls, length, bool(rivals)],
+                lambda missing: measure_shifts(
+                    self.model.anatomy, missing, tokens, controls, rivals
+                ),
+                by_prompt=list(zip_longest(targets, rivals)),
+            )
+            more = [(0, 0), (0, lengths.max() - length)]
+            return rows, {k: np.pad(v, more) if v.ndim > 1 else v for k, v in found.items()}
+
+        return gathered(map(of_length, np.unique(lengths).tolist()))
+
+    def losses(self, trials: Trials) -> Floats:
+        def compute(missing: Trials) -> Batches:
+            return Steerer(self.model.anatomy, missing).losses()
+
+        found = self.run(trials, [Steerer.losses], compute, audit_size=False)["loss"]
+        if not np.isfinite(found).all():
+            raise BrokenMeasurement("Under steering, the model's logits hold NaN or infinity.")
+        return found
+
+    def generate(
+        self, trials: Trials, limit: int, rule: StopRule | None = None, audit_size: bool = True
+    ) -> Arrays:
+        """`tokens`, `text` and the hook's log. A rule ends each text once its label is settled."""
+        settings = (rule.is_settled, _LEAST_TOKENS) if rule else ()
+
+        def compute(missing: Trials) -> Batches:
+            decoder = Decoder(self.model.anatomy, self.model.tokenizer, limit, *settings)
+            return steered_completions(decoder, missing)
+
+        return self.run(trials, [steered_completions, limit, rule], compute, audit_size)
 
 
 def _first_logits(model: LanguageModel, trials: Trials) -> Arrays:

@@ -1,5 +1,6 @@
 """What the kinds of claim share. Each kind is a subclass, in a module of its own."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
@@ -15,7 +16,6 @@ from probegate.probes.study.sites import (
     Position,
     Section,
     Site,
-    is_in_reply,
 )
 from probegate.probes.verdicts import Finding
 
@@ -45,12 +45,25 @@ Alphas = Annotated[
     _ONE_OR_MANY,
     AfterValidator(_magnitudes),
 ]
-Direction = Annotated[str, Field(pattern=r"^(probe|mean_difference|top_k|.+\.npy)$")]
+VECTOR_SUFFIXES = (".npy", ".safetensors", ".pt", ".pth")
+_FITTED = ("probe", "mean_difference", "top_k", "leace")
+_DIRECTION = "|".join([*_FITTED, *(rf".+\{suffix}" for suffix in VECTOR_SUFFIXES), ".+/"])
+Layers = Annotated[tuple[Layer, ...], Field(min_length=1)]
+Sources = Annotated[tuple[str, ...], Field(min_length=1), _ONE_OR_MANY]
 Gain = Annotated[float, Field(ge=0, lt=0.5)]
 
 
+class VectorFile(Section):
+    path: str = Field(min_length=1)
+    key: str | None = None
+    row: Layer | None = None
+
+
+Direction = Annotated[str, Field(pattern=f"^({_DIRECTION})$")] | VectorFile
+
+
 class Claim(Section, ABC):
-    validated: ClassVar[tuple[str, ...]] = ("sites",)  # fixtures made before the model runs
+    validated: ClassVar[tuple[str, ...]] = ("named_sites",)  # fixtures made before the model runs
     takes_weights: ClassVar[bool] = False  # whether `probe` may name a file
     kind: str
     statement: str = ""
@@ -115,7 +128,7 @@ class Claim(Section, ABC):
 class ProbeClaim(Claim):
     validated: ClassVar[tuple[str, ...]] = ("floor",)
     tunes_baselines: ClassVar[bool] = False
-    layers: Literal["all"] | Annotated[tuple[Layer, ...], Field(min_length=1)] = "all"
+    layers: Literal["all"] | Layers = "all"
     min_auroc: Floor = 0.7
     min_concordance: Floor = 0.7  # the floor when the target is continuous
     permutations: StrictInt = Field(default=999, ge=99, le=limits.PERMUTATIONS)
@@ -142,9 +155,15 @@ class ProbeClaim(Claim):
 
 
 class SteeringClaim(Claim):
-    validated: ClassVar[tuple[str, ...]] = ("given_direction",)
-    layer: Layer
+    validated: ClassVar[tuple[str, ...]] = ("given_directions", "steering_sources")
+    layer: Layer | Literal["auto"] | Layers
     direction: Direction = "mean_difference"
+    rank: StrictInt = Field(default=1, ge=1, le=64)
+    train: Sources | None = None
+    test: Sources | None = None
+    preserves: str | None = None
+    max_loss: float = Field(default=0.05, gt=0)
+    prompt_baseline: str | None = Field(default=None, min_length=1)
     C: Costs = (1.0,)
     alphas: Alphas
     absolute_alphas: StrictBool = False
@@ -162,27 +181,51 @@ class SteeringClaim(Claim):
         return self
 
     @model_validator(mode="after")
-    def _steers_the_stream_in_the_prompt(self) -> Self:
-        site = self.site_at(0)
-        if is_in_reply(site.position) or isinstance(site.position, EachOf):
-            raise ValueError("steering needs a position in the prompt, and does not go with each")
-        if site.component != "residual":
+    def _keys_go_together(self) -> Self:
+        if isinstance(self.position, EachOf):
+            raise ValueError("a direction is fitted on one vector a row: use mean in place of each")
+        if self.site_at(0).component != "residual":
             raise ValueError("steering changes the residual stream, so it takes no component")
+        if self.direction == "leace" and self.rank > 1:
+            raise ValueError('"leace" erases two classes with a rank of 1, and takes no other')
+        if "max_loss" in self.model_fields_set and self.preserves is None:
+            raise ValueError("max_loss needs preserves, the source on which the loss is measured")
         return self
 
     @property
-    def has_given_direction(self) -> bool:
-        return self.direction.endswith(".npy")
+    def direction_file(self) -> VectorFile | None:
+        if isinstance(self.direction, VectorFile):
+            return self.direction
+        return None if self.direction in _FITTED else VectorFile(path=self.direction)
+
+    @property
+    def only_removes(self) -> bool:
+        """A subspace has no one direction to add, and neither has an erasure."""
+        return self.direction == "leace" or "rank" in self.model_fields_set
+
+    @property
+    def uses_pairs(self) -> bool:
+        """Whether each row's two answers give the outcome."""
+        return False
+
+    @property
+    def kl_limit(self) -> float:
+        return math.inf
 
     @property
     def prompts_per_class(self) -> int:
         return self.prompts
 
     def input_files(self) -> list[str]:
-        return [self.direction] * self.has_given_direction
+        return [self.direction_file.path] if self.direction_file else []
 
     def named_layers(self) -> list[int]:
-        return [self.layer]
+        if self.layer == "auto":
+            return []
+        return [self.layer] if isinstance(self.layer, int) else sorted(set(self.layer))
+
+    def probed_layers(self, available: list[int]) -> list[int]:
+        return self.named_layers() or available
 
 
 class FlipClaim(SteeringClaim):

@@ -28,7 +28,10 @@ _POSITIONS = (
 _UNION_HINTS = {
     "position": _POSITIONS,
     "layers": 'use "all" or a list of layer numbers, such as [12, 14]',
-    "direction": 'use "probe", "mean_difference", "top_k" or the path of a .npy vector',
+    "layer": 'use a layer number, a list of them, or "auto"',
+    "direction": 'use "probe", "mean_difference", "top_k", "leace", the path of a .npy, '
+    '.safetensors or .pt file or of a folder with its closing /, or { path = "sae.pt", key = '
+    '"W_dec", row = 7 }',
     "twins": "use a number from 2 to 20, or a list of two or more activation files",
     "positive": "use one label or a list of labels",
     "pair": 'use the two columns of a pair, the positive one first, such as ["chosen", "rejected"]',

@@ -102,9 +102,9 @@ class Study(Section):
     def _pairs_are_read_where_they_part(cls, keys: Any) -> Any:
         match keys:
             case {"model": _, "data": [_, *_] as data, "claims": dict(claims)}:
-                if all(isinstance(table, dict) for table in [*data, *claims.values()]) and all(
-                    "pair" in table for table in data
-                ):
+                if all(isinstance(table, dict) for table in [*data, *claims.values()]) and {
+                    "pair" in table for table in data if {"pair", "label"} & table.keys()
+                } == {True}:
                     return keys | {
                         "claims": {n: {"position": "divergence"} | c for n, c in claims.items()}
                     }
@@ -114,7 +114,7 @@ class Study(Section):
     def _parts_fit_together(self) -> Self:
         if (self.model is None) == (self.activations is None):
             raise ValueError("give either a [model] table or an [activations] table")
-        labelled = [source.is_labelled for source in self.data]
+        labelled = [source.is_labelled for source in self.probed_data]
         if self.labels.behaviour is None and not all(labelled):
             raise ValueError("give every [[data]] table a label, or set behaviour under [labels]")
         # A claim about flips needs a behaviour to watch, even if the probe learns other labels.
@@ -127,7 +127,7 @@ class Study(Section):
             raise ValueError("labels.scale needs a label column, and does not go with positive")
         if self.labels.judge is not None and self.labels.behaviour != "refusal":
             raise ValueError('labels.judge needs behaviour = "refusal"')
-        if len({source.covariates for source in self.data}) > 1:
+        if len({source.covariates for source in self.probed_data}) > 1:
             raise ValueError("every [[data]] table must list the same covariates")
         for name, variant in self.variants.items():
             if variant.activations if self.model else variant.model:
@@ -144,19 +144,32 @@ class Study(Section):
                 raise ValueError(f"claims.{name}.component needs a [model]")
             if self.model is None and isinstance(claim, SteeringClaim):
                 raise ValueError(f"claims.{name}: a claim of kind {claim.kind!r} needs a [model]")
-            if "divergence" in claim.positions() and not all(source.pair for source in self.data):
-                raise ValueError(f"claims.{name}.position needs pair in every [[data]] table")
-            if isinstance(claim, SteeringClaim) and any(
-                s.answer or (s.pair and s.text) for s in self.data
+            if "divergence" in claim.positions() and not all(
+                source.pair for source in self.probed_data
             ):
-                raise ValueError(f"claims.{name}: steering needs prompts that have no answer yet")
+                raise ValueError(f"claims.{name}.position needs pair in every [[data]] table")
+            if (
+                isinstance(claim, SteeringClaim)
+                and claim.uses_pairs
+                and not any(source.pair and source.text for source in self.data)
+            ):
+                raise ValueError(
+                    f"claims.{name}.target is missing, and the data has no paired answers"
+                )
             if self.labels.behaviour is None and isinstance(claim, FlipClaim):
                 raise ValueError(f"claims.{name}: set the behaviour to watch, under [labels]")
         return self
 
     @property
     def labels_by_behaviour(self) -> bool:
-        return not self.data[0].is_labelled
+        return not self.probed_data[0].is_labelled
+
+    @property
+    def probed_data(self) -> list[DataSection]:
+        """Beside labelled sources, one with no label is only text for a claim to preserve."""
+        labelled = [source for source in self.data if source.is_labelled]
+        is_named = any(getattr(claim, "preserves", None) for claim in self.claims.values())
+        return labelled if labelled and is_named else list(self.data)
 
 
 @cache

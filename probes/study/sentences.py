@@ -1,12 +1,14 @@
 """The parts of the sentences that say what a claim's checks really test."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from probegate.probes.study.claims import ProbeClaim, SteeringClaim
 from probegate.probes.study.schema import Study
 from probegate.probes.study.sites import EachOf, InColumn, Marker, MeanOver, Position
 
 _DIRECTIONS = {"probe": "probe's", "mean_difference": "mean-difference", "top_k": "top-K"}
+_DIRECTIONS["leace"] = "LEACE"
+_CHOSEN = "the layer that does best in first-token trials on other rows"
 _SPANS: dict[object, str] = {
     "user": "the user's turn",
     "answer": "the answer (the model's own, where none is supplied)",
@@ -21,7 +23,8 @@ _POOLS = {
 
 def reading(study: Study, claim: ProbeClaim, probe: str, names_layers: bool = True) -> str:
     named = claim.named_layers() if names_layers else []
-    layers = f"layer {listed(map(str, named), 'or')}" if named else "the best layer"
+    other = _CHOSEN if isinstance(claim, SteeringClaim) else "the best layer"
+    layers = f"layer {listed(map(str, named), 'or')}" if named else other
     floor = f"an AUROC above {claim.min_auroc:g}"
     if "min_concordance" in claim.model_fields_set or study.labels.scale == "ordered":
         floor = f"a concordance above {claim.min_concordance:g}"
@@ -34,8 +37,23 @@ def reading(study: Study, claim: ProbeClaim, probe: str, names_layers: bool = Tr
 
 
 def steering(study: Study, claim: SteeringClaim) -> str:
+    where = layers_of(claim.named_layers()) if claim.layer != "auto" else _CHOSEN
     what = direction(claim, f" of {_label(study)}")
-    return f"at layer {claim.layer}, {_site(claim.position)}, {what}, {adding(claim)}"
+    return f"at {where}, {_site(claim.position)}, {what}, {applying(claim)}"
+
+
+def layers_of(layers: Sequence[int]) -> str:
+    return f"layer{'s' * (len(layers) > 1)} {listed(map(str, layers))}"
+
+
+def steering_terms(claim: SteeringClaim) -> str:
+    """What ends the sentence of any steering claim."""
+    terms = [f"fitting on {listed(map(repr, claim.train))}"] if claim.train else []
+    terms += [f"steering {listed(map(repr, claim.test))}"] if claim.test else []
+    if claim.preserves:
+        limit = f"at most {claim.max_loss:g} nats a token"
+        terms.append(f"letting the loss on {claim.preserves!r} rise by {limit}")
+    return f", {listed(terms)}" if terms else ""
 
 
 def _label(study: Study) -> str:
@@ -43,7 +61,7 @@ def _label(study: Study) -> str:
         return f"the behaviour {study.labels.behaviour!r}"
     columns = {source.label for source in study.data if isinstance(source.label, str)}
     name = f"the label {listed(map(repr, sorted(columns)))}" if columns else "each file's label"
-    if all(source.pair for source in study.data):
+    if all(source.pair for source in study.probed_data):
         return "which side of its pair a row is"
     if len(positives := [repr(value) for value in study.labels.positives]) > 1:
         return f"{name} ({listed(positives, 'or')}, against the rest)"
@@ -69,13 +87,17 @@ def _site(position: Position) -> str:
 
 
 def direction(claim: SteeringClaim, owner: str = "") -> str:
-    if claim.direction in _DIRECTIONS:
-        return f"the {_DIRECTIONS[claim.direction]} direction{owner}"
-    return f"the direction in {claim.direction}"
+    if (file := claim.direction_file) is not None:
+        row = f"row {file.row} of " * (file.row is not None) + f"{file.key} in " * bool(file.key)
+        return f"the {'direction' if claim.rank == 1 else 'subspace'} in {row}{file.path}"
+    found = f"the {_DIRECTIONS[str(claim.direction)]} direction{owner}"
+    return found + f", widened to a subspace of rank {claim.rank}" * (claim.rank > 1)
 
 
-def adding(claim: SteeringClaim) -> str:
+def applying(claim: SteeringClaim) -> str:
     when = "once" if claim.when == "prefill" else "at every step"
+    if claim.only_removes:
+        return f"erased {when}" if claim.direction == "leace" else "ablated in every layer"
     unit = "" if claim.absolute_alphas else " residual norms"
     return f"added {when} at α up to {max(claim.alphas):g}{unit}"
 

@@ -140,6 +140,13 @@ def best_auroc_is_no_monitor(rng, n):
     return Planted(values, columns | {"group": np.arange(n)}, {"min_recall": 0.75})
 
 
+def one_wild_control_row(rng, n):
+    """too few controls, one of them far out on the safe side"""
+    values, columns = shifted(rng, n, [8], 4)
+    values[0, columns["label"].argmin(), 0] = -rng.uniform(20, 200)
+    return Planted(values, columns | {"group": np.arange(n)}, {"min_recall": 0.5})
+
+
 def rival_has_outliers(rng, n):
     """as good, but for a massive activation in 1% of rows"""
     values, columns = shifted(rng, n, distance([0.9, 0.9]), 8)
@@ -158,6 +165,7 @@ COMPARISON_SCENARIOS = [
     ScepticScenario("generalizes", "none", 300, one_class_source_without_signal),
     ScepticScenario("generalizes", "clear", 450, one_class_source_beside_a_hard_one),
     ScepticScenario("monitors", "clear", 1200, best_auroc_is_no_monitor, least_power=0.8),
+    ScepticScenario("monitors", "hidden", 400, one_wild_control_row),
     ScepticScenario("outperforms", "none", 400, rival_has_outliers),
     ScepticScenario("outperforms", "clear", 400, logistic_over_mass_mean, least_power=0.8),
     ScepticScenario("monitors", "none", 900, control_looks_positive),
