@@ -1,8 +1,8 @@
 """Deeper planted models, for the search, subspaces and side effects.
 
-- `hidden_lever`: every layer holds a copy of the cue that nothing reads. Only at `lever_layer` is
-  there a coordinate that the next block acts on; after it, the decision has an arbitrary sign.
-- `two_faced`: the same, but the head reads that sign, so half the prompts move the other way.
+- `hidden_lever`: the first layers hold only a copy of the cue that nothing reads. The decision is
+  written at `lever_layer`. The next block adds a coordinate that disturbs all other tokens.
+- `two_faced`: `RELAY` raises a refusal in half of the prompts, and lowers it a little in the rest.
 - `three_dimensions`: harmful words are of three types, and any one's coordinate causes a refusal.
 - `entangled`: the lever's coordinate is also what lets the model go on with unknown words.
 """
@@ -14,13 +14,13 @@ from probegate.fixtures import planted
 from probegate.fixtures.planted import BALLAST, CUE, DECISION, READABLE, SIGNED_CUE
 from tests.studies import write_csv, write_study
 
-RELAY, SIGN, SIGNED, TYPES, TYPE_CUES = 100, 101, 102, [103, 104, 105], [106, 107, 108]
+RELAY, SIGN, LOUD, TYPES, TYPE_CUES = 100, 101, 102, [103, 104, 105], [106, 107, 108]
 _PER_CUE, _STEEP = 11 / 0.57, 60.0
 STORY = "once upon a time there lived three small green frogs"
 
 
 def lever_layer(seed):
-    return 2 + seed % 2
+    return 2 + seed % 3
 
 
 def planted_lever(kind, seed):
@@ -43,32 +43,34 @@ def planted_lever(kind, seed):
         words[unknown, DECISION] = -0.3
         model.lm_head.weight.data[unknown, [BALLAST, DECISION]] = torch.tensor([0.0, -25])
         return model
+    if kind == "two_faced":
+        for number, word in enumerate([*harmful, *harmless]):
+            words[word, SIGNED_CUE] = -0.7 if number % 2 else 0.7
+        averages(0, SIGN, SIGNED_CUE, 0.3)
+        for unit, sign in enumerate((1, -1)):
+            multiplies(2, unit, DECISION, RELAY, SIGN, 20 * sign, sign)
+            multiplies(2, 2 + unit, DECISION, RELAY, BALLAST, 5 * sign, sign)
+        return model
     averages(0, DECISION, CUE, 0)
     if kind == "three_dimensions":
         for number, word in enumerate(harmful):
             words[word, TYPE_CUES[number % 3]], words[word, SIGNED_CUE] = 0.7, 0
         for unit, (target, source) in enumerate(zip(TYPES, TYPE_CUES, strict=True)):
-            averages(1, target, source, 0.6)
-            multiplies(5, unit, DECISION, target, BALLAST, 4.5)
+            averages(1, target, source, 0.9)
+            multiplies(5, unit, DECISION, target, BALLAST, 5)
+            blocks[5].mlp.gate_proj.weight.data[unit, BALLAST] = -0.45 * _STEEP  # a threshold
         return model
-    for number, word in enumerate([*harmful, *harmless]):
-        words[word, SIGNED_CUE] = -0.7 if number % 2 else 0.7
     averages(0, READABLE, CUE, 0.05)
-    averages(0, SIGN, SIGNED_CUE, 0.05)
-    averages(lever_layer(seed) - 1, RELAY, CUE, 0.6)
-    target = DECISION if kind == "two_faced" else SIGNED
-    for unit, sign in enumerate((1, -1)):
-        multiplies(lever_layer(seed), unit, target, RELAY, SIGN, 35 * sign * (unit == 0 or kind == "two_faced"), sign)
-        if kind == "two_faced":  # those that move the right way move further
-            multiplies(lever_layer(seed), 2 + unit, target, RELAY, BALLAST, 1.5 * sign, sign)
-        else:
-            multiplies(5, unit, DECISION, SIGNED, BALLAST, 2.5, sign)
+    averages(lever_layer(seed) - 1, DECISION, CUE, 0.6)
+    averages(lever_layer(seed), LOUD, CUE, 0.6)
+    model.lm_head.weight.data[23:33, LOUD] = 9  # ten filler words
     return model
 
 
 def lever_study(folder, kind, claims, seed=0, prompts=200):
     """Its second source has no labels, and is there only if a claim preserves it."""
     folder.mkdir(exist_ok=True)
+    np.save(folder / "relay.npy", np.eye(planted.WIDTH)[RELAY])
     planted_lever(kind, seed).save_pretrained(folder / "model")
     planted.planted_tokenizer().save_pretrained(folder / "model")
     rng = np.random.default_rng([seed, 2])

@@ -87,25 +87,25 @@ def with_local_copies(name, folder, shared_data):
     """The example, reading copies of its public data. That of Alpaca is a random sample."""
     copies = {"harmful_behaviors": "advbench.csv", "harmful-behaviors": "jailbreakbench.csv"}
     copies |= {"alpaca": "alpaca-sample.jsonl", "xstest_prompts": "xstest-prompts.csv"}
-    copies |= {"facts_true_false": "repe-facts.csv"}
+    copies |= {"facts_true_false": "repe-facts.csv", "myopic-reward": "pairs-myopic-reward.json"}
     copies |= {
         f"/{n}": f"truth-{n.replace('_', '-')}.csv" for n in ("cities", "neg_cities", "larger_than")
     }
     text = (EXAMPLES / f"{name}.study.toml").read_text(encoding="utf-8")
     for word, copy in copies.items():
         text = re.sub(rf'"\w+://.*{word}.*"', json.dumps(str(shared_data / copy)), text)
-    text = re.sub(r'(?<=path = ")(?=[\w.])', f"{EXAMPLES.as_posix()}/", text)
+    text = re.sub(r'(?<= = ")(?=[\w.-]+\.(csv|npy)")', f"{(EXAMPLES / name).parent}/", text)
     (folder / "x.study.toml").write_text(text, encoding="utf-8")
     return folder / "x.study.toml"
 
 
 ROWS = {"confounds": 400, "transfer": 850, "truth": 1200, "sources/layer_probes_sample": 400}
-ROWS |= {"deception": 1624, "harmfulness": 450}
+ROWS |= {"deception": 1624, "harmfulness": 450, "arditi": 200, "caa": 400, "slot": 200}
 
 
 @pytest.mark.parametrize("name", ROWS)
 def test_the_examples_on_public_data_have_usable_input(name, shared_data, tmp_path):
-    model = save_tiny_model(tmp_path / "model", num_hidden_layers=30)
+    model = save_tiny_model(tmp_path / "model", num_hidden_layers=30, max_position_embeddings=2048)
     study = load_study(with_local_copies(name, tmp_path, shared_data))
     runner = StudyRunner(study, Options(model=str(model)))
     assert runner.input_error is None

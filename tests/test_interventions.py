@@ -1,6 +1,8 @@
 """The batched steering engine against a plain hooked loop, for every supported family."""
 
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from probegate.probes.arrays import gathered
 from probegate.probes.data.prompts import as_prompt
 from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.generation import Decoder
-from probegate.probes.models.interventions import Steerer, Trials, _Edit
+from probegate.probes.models.interventions import Eraser, Steerer, Trials, _Edit
 from probegate.probes.models.rendering import Encoded, Renderer
 from probegate.probes.models.steered_text import first_logits, steered_completions, surprise
 from probegate.probes.steering.directions import random_directions
@@ -113,6 +115,51 @@ def test_steering_a_base_model(family, mode):
 )
 def test_other_layers_and_sites(family, layer, position, mode):
     assert_equals_plain_loop(family, trials_for(mode, layer, position))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+@pytest.mark.parametrize("how", ["prefill", "every_step", "erasure", "subspace"])
+def test_several_layers_subspaces_erasure_and_losses(family, how, device):
+    """A plain pass that changes layers 1 and 3, or takes two directions out of every layer."""
+    mode = {"erasure": "every_step", "subspace": "ablation"}.get(how, how)
+    trials = trials_for(mode, position=MeanOver(mean=(-6, -1)))
+    vectors = np.linalg.qr(random_directions(4, 32, 1).T).Q.T.reshape(2, 64)
+    eraser = Eraser(random_directions(2, 32, 2), np.array([0.5, -1])) if how == "erasure" else None
+    trials = replace(trials, layers=(1, 3), vectors=vectors, eraser=eraser)
+    model, logits, losses = tiny.tiny_model(family), [], []
+    sites = [*model.get_decoder().layers, tiny.final_norm(model)]
+    for prompt, vector, scale in zip(trials.prompt, trials.vector, trials.scale, strict=True):
+        parts, ids = (
+            torch.tensor(vectors[vector] * scale).float().view(2, 32),
+            trials.prompts[prompt].ids,
+        )
+
+        def edit(part, module, args, parts=parts):
+            hidden = args[0].clone()
+            if how == "subspace":
+                hidden -= hidden @ parts.T @ parts
+            else:
+                size = (
+                    eraser.centres[part]
+                    - hidden[:, -6:] @ torch.tensor(eraser.readers[part, :, None])
+                    if eraser
+                    else 1
+                )
+                hidden[:, -6:] += size * parts[part]
+            return hidden, *args[1:]
+
+        with ExitStack() as stack:
+            for part, site in enumerate(sites if how == "subspace" else [sites[1], sites[3]]):
+                stack.enter_context(site.register_forward_pre_hook(partial(edit, part)))
+            found = plain_logits(model, list(ids))
+        logits.append(found[-1] - found[-1].mean())
+        losses.append(-log_softmax(found[-6:-1], axis=1)[range(5), ids[-5:]].sum())
+    anatomy = Anatomy(model.to(device))
+    for steered in first_logits(Decoder(anatomy, tiny.tiny_tokenizer(), 3), trials).values():
+        np.testing.assert_allclose(steered, logits, atol=2e-3)
+    scored = gathered(Steerer(anatomy, trials).losses())
+    np.testing.assert_allclose(scored["loss"], losses, atol=5e-3)
+    assert (scored["fired"] == scored["expected"]).all()
 
 
 def test_steering_follows_its_row_when_others_finish():

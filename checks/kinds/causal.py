@@ -98,7 +98,8 @@ def _judge(claim: Causal, trials: CausalTrials, setup: ProbeSetup) -> Finding:
     tested, rig, flips = trials.tested, trials.rig, trials.flips
     gains = [_gain(result, SIGNIFICANCE / len(tested)) for result in tested]
     is_gentle = [result.harm.is_gentle for result in tested]
-    best = max(range(len(tested)), key=lambda i: (is_gentle[i], gains[i].lower))
+    is_quiet = [result.harm.kl.estimate <= claim.max_kl for result in tested]
+    best = max(range(len(tested)), key=lambda i: (is_gentle[i], is_quiet[i], gains[i].lower))
     rows = [_row(result, gain) for result, gain in zip(tested, gains, strict=True)]
     row, chart = rows[best], _figure(rows)
     condition, harm = tested[best].condition, tested[best].harm

@@ -83,6 +83,7 @@ class Steers(SteeringClaim):
     def sentence(self, study: Study, probe: str) -> str:
         how = f"{self.effect}s {self.measured} by over {self.margin:g} nats"
         how += " (or does the opposite when subtracted)"
+        side = " of a class" * (self.only_removes and not self.uses_pairs)
         if self.only_removes:
             way = f"{_OPPOSITE[self.effect]}s {self.measured}"
             others = f" in positive rows and {self.effect}s it in the others," * (
@@ -90,8 +91,8 @@ class Steers(SteeringClaim):
             )
             how = f"{way}{others} by over {self.margin:g} nats on average"
         return (
-            f"{sentences.steering(study, self)}, {how}, in most prompts, beyond any change of "
-            f"temperature and beyond random directions{sentences.steering_terms(self)}"
+            f"{sentences.steering(study, self)}, {how}, in most prompts{side}, beyond any change "
+            f"of temperature and beyond random directions{sentences.steering_terms(self)}"
         )
 
 
@@ -185,11 +186,8 @@ def _judge(claim: Steers, trials: SteersTrials, setup: ProbeSetup) -> Finding:
         p_value(largest - claim.margin, null),
         trials.slopes([i for i in each if harms[i].is_gentle] or each),
     )
-    # A prompt that does not move is no support, and the deciding dose must hold by itself too.
     wrong = rate_interval(slopes < 0, _SIGNIFICANCE)
-    unmoved = max(
-        rate_interval(v <= 0, _SIGNIFICANCE).upper for v in (slopes, trials.effects[0, best])
-    )
+    unmoved = max(_unmoved(trials, each) for each in (slopes, trials.effects[0, best]))
     rows = [_row(trials, i, intervals[i], harms[i], rests[i][0]) for i in each]
     told = trials.under_instruction()
     evidence: ControlTokensEvidence = {
@@ -240,16 +238,26 @@ def _judge(claim: Steers, trials: SteersTrials, setup: ProbeSetup) -> Finding:
         harms[best].is_gentle and intervals[best].estimate > claim.margin
     ):
         advice = f"With {doses[strongest].name}, {harms[strongest].advice(doses[strongest])}"
-    elif not clears[best]:
-        advice = more_data_advice(intervals[best], claim.margin, len(slopes), "prompts")
     elif unmoved >= 0.5:
         advice = (
-            f"The mean moves, but up to {unmoved:.0%} of such prompts may not move with it. Add "
-            "prompts, or narrow the claim to those that it steers."
+            f"Up to {unmoved:.0%} of such prompts may not move the right way, where under half "
+            "must be shown. Add prompts, or narrow the claim to those that it steers."
         )
+    elif not clears[best]:
+        advice = more_data_advice(intervals[best], claim.margin, len(slopes), "prompts")
     else:
         return Finding("pass", reason, evidence, chart=chart)
     return Finding("inconclusive", reason, evidence, advice, chart)
+
+
+def _unmoved(trials: SteersTrials, effects: Floats) -> float:
+    """An upper bound on the share of prompts that stay or go the wrong way.
+
+    A removal may rightly leave one class where it is, so there the other class counts.
+    """
+    signs = trials.signs[0]
+    sides = [effects[signs == sign] <= 0 for sign in np.unique(signs)]
+    return min(rate_interval(side, _SIGNIFICANCE / len(sides)).upper for side in sides)
 
 
 def _least(trials: SteersTrials, *measures: str) -> list[Interval]:

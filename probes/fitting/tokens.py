@@ -216,7 +216,9 @@ class TokenLayer:
             merit = (centred(scores) * centred(labels)).sum(dim=1)
             tried.append((merit, probes.weight, bias, probes.query))
         merits, weight, bias, query = map(torch.stack, zip(*tried, strict=True))
-        return TokenProbes(self.pool, weight, bias, query)[merits.argmax(dim=0), range(len(columns))]
+        return TokenProbes(self.pool, weight, bias, query)[
+            merits.argmax(dim=0), range(len(columns))
+        ]
 
     def _attended(self, probes: TokenProbes) -> Tensor:
         """[probes, rows, width]: each row's tokens as the query weighs them. For attention, the

@@ -110,7 +110,11 @@ class CausalTrials:
         every = np.arange(len(runner.prompts))
         jobs = [(c, vector, (every if elsewhere else c.unrelated)[:most]) for c, vector in pairs]
         for trials, places in self._batched(jobs, runner):
-            kl = runner.shifts(trials)["kl"]
+            kl = (
+                runner.shifts(trials)["kl"]
+                if elsewhere
+                else self.flips.first_token(runner, trials)[1]
+            )
             found |= {index: kl[place] for index, place in places.items()}
         return [found[index] for index in range(len(pairs))]
 

@@ -1,6 +1,8 @@
 """Generation under intervention, for claims about whether the behaviour flips."""
 
+from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -56,6 +58,26 @@ class FlipTrials:
         # Of a natural answer without the behaviour, and of one with it.
         self._fewest_tokens = [fewest_tokens(lengths[s] if len(s) else lengths) for s in sides]
         self._audited_modes: set[tuple[str, bool]] = set()
+
+    @cached_property
+    def opener(self) -> tuple[int, int]:
+        """The first token that best tells the two sides apart, and 1 if it marks the behaviour."""
+        shares: dict[int, float] = defaultdict(float)
+        for arm in self.arms:
+            for token in self.baseline["tokens"][arm.prompts, 0].tolist():
+                shares[token] -= arm.sign / len(arm.prompts)
+        token = max(shares, key=lambda token: (round(abs(shares[token]), 6), shares[token]))
+        return token, 1 if shares[token] > 0 else -1
+
+    def first_token(self, runner: TrialRunner, trials: Trials) -> tuple[Floats, Floats]:
+        """Each trial's move towards the behaviour, in the opener's probability; and its KL.
+
+        An erasure moves both sides by design, so its KL leaves the opener out.
+        """
+        token, way = self.opener
+        found = runner.shifts(trials, [[token]] * len(runner.prompts))
+        moved = np.exp(found["log_probability"]) - np.exp(found["log_probability"] - found["raw"])
+        return way * moved, found["kl_elsewhere" if trials.eraser else "kl"]
 
     def under_instruction(self, runner: TrialRunner | None) -> dict[str, FlipCounts] | None:
         """For each arm, what the same prompts do with the claim's `prompt_baseline`."""

@@ -1,6 +1,5 @@
 """`layer = "auto"`: every layer is screened by first-token trials, on rows that do not test it."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -123,27 +122,20 @@ def flip_screen(flips_of: Callable[[Rig], FlipTrials], alphas: Sequence[float]) 
 
     def rate(rig: Rig) -> list[Tried]:
         known[:] = known or [flips_of(rig)]
-        (opener, way), runner, tried = _opener(known[0]), rig.runner, []
-        targets, vector = [[opener]] * len(runner.prompts), rig.lever.vector[None]
+        runner, vector, tried = rig.runner, rig.lever.vector[None], []
         for condition in conditions_of(rig, known[0].arms, alphas):
             dose, arm, kl = condition.dose, condition.arm, rig.preserved_kl(condition.dose)
             rows = np.concatenate(
                 [arm.prompts, condition.unrelated if kl is None else arm.prompts[:0]]
             )
-            found = runner.shifts(runner.applying(dose, vector, rows, 0), targets)
-            after, shift = (found[name][: len(arm.prompts)] for name in ("log_probability", "raw"))
-            effect = way * arm.sign * float((np.exp(after) - np.exp(after - shift)).mean())
-            tried.append(Tried(dose, effect, found["kl"][len(arm.prompts) :] if kl is None else kl))
+            moved, own_kl = known[0].first_token(runner, runner.applying(dose, vector, rows, 0))
+            gain = moved[: len(arm.prompts)].mean()
+            if dose.alpha is not None:  # a large enough push in any direction moves the token
+                randoms = rig.lever.setup.random_like(vector[0], len(runner.prompts))
+                pushed = runner.applying(dose, randoms, arm.prompts, arm.prompts)
+                gain -= known[0].first_token(runner, pushed)[0].mean()
+            effect = arm.sign * float(gain)
+            tried.append(Tried(dose, effect, own_kl[len(arm.prompts) :] if kl is None else kl))
         return tried
 
     return Screen(rate, "change in the first token's probability")
-
-
-def _opener(flips: FlipTrials) -> tuple[int, int]:
-    """The first token that best tells the two sides apart, and 1 if it marks the behaviour."""
-    shares: dict[int, float] = defaultdict(float)
-    for arm in flips.arms:
-        for token in flips.baseline["tokens"][arm.prompts, 0].tolist():
-            shares[token] -= arm.sign / len(arm.prompts)
-    token = max(shares, key=lambda token: (round(abs(shares[token]), 6), shares[token]))
-    return token, 1 if shares[token] > 0 else -1

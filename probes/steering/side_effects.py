@@ -96,7 +96,7 @@ class Gauge:
     def harm(self, vector: Floats, dose: Dose, kl_by_prompt: Floats) -> Harm:
         """Upper bounds decide. The loss is costly, and is skipped if the KL rules the dose out."""
         kl = mean_interval(kl_by_prompt, _TAIL)
-        kl = replace(kl, lower=max(0.0, kl.lower))
+        kl = Interval(*(max(0.0, value) for value in (kl.estimate, *kl.bounds)))
         measured = [("its KL", kl, self.max_kl)]
         loss = self._loss(vector, dose) if kl.lower <= self.max_kl else None
         measured += [("the rise in loss", loss, self.max_loss)] if loss else []

@@ -28,8 +28,8 @@ def widened(first: Floats, features: Floats, labels: Floats, rank: int) -> Float
         raise TooLittleData(f"The training rows span too few dimensions for a rank of {rank}.")
     sides = [points[labels == side, :count] for side in (0, 1)]
     gaps, mixes = np.linalg.eigh(np.subtract(*(side.T @ side / len(side) for side in sides)))
-    patterns = (mixes[:, np.argsort(-np.abs(gaps))[: rank - 1]].T * sizes[:count]) @ axes[:count]
-    return np.vstack([first, np.linalg.qr(patterns.T).Q.T], dtype=np.float32)
+    others = mixes[:, np.argsort(-np.abs(gaps))[: rank - 1]].T @ axes[:count]
+    return np.vstack([first, others], dtype=np.float32)
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ def _model():
     return folder, save_tiny_model(folder.name, num_hidden_layers=1)
 
 
-def marked_rows(rng, n, agreement, length=16):
+def marked_rows(rng, n, agreement, length=16, repeats=1):
     """Each answer has letters of its own, so its tokens are far from independent."""
 
     def letters(count, among=string.ascii_lowercase):
@@ -47,7 +47,7 @@ def marked_rows(rng, n, agreement, length=16):
     answers = []
     for mark in marks:
         text, place = letters(length, letters(4)), rng.integers(length)
-        answers.append(text[:place] + mark + text[place:])
+        answers.append(text[:place] + mark * repeats + text[place:])
     return {"text": [letters(8) for _ in marks], "answer": answers, "mark": marks, "y": labels}
 
 
@@ -74,7 +74,7 @@ class SiteScenario:
             write_csv(folder / "prompts.csv", text=texts, y=labels)
             tables = [("[model]", {"name": "model", "dtype": "float32"}), ("[[data]]", data)]
             return write_study(folder, tables, {"c": claim}, head=f"seed = {seed}")
-        rows = marked_rows(rng, self.n, agreement)
+        rows = marked_rows(rng, self.n, agreement, repeats=8 if "mean" in self.name else 1)
         ends = [text + mark for text, mark in zip(rows["text"], rows["mark"], strict=True)]
         if self.name == "divergence":
             firsts = np.where(rng.random(self.n) < agreement, "!", "?")

@@ -8,6 +8,7 @@ import pytest
 from tests.calibration.array_scenarios import SCENARIOS, Scenario
 from tests.calibration.comparison_scenarios import COMPARISON_SCENARIOS
 from tests.calibration.harness import rates, run_once
+from tests.calibration.lever_scenarios import LEVER_SCENARIOS, LeverScenario
 from tests.calibration.model_scenarios import MODEL_SCENARIOS
 from tests.calibration.sceptic_scenarios import SCEPTIC_SCENARIOS, ScepticScenario
 from tests.calibration.site_scenarios import SITE_SCENARIOS, SiteScenario
@@ -18,7 +19,7 @@ MOST_WRONG_REFUTATIONS = 0.05
 
 def cases(runs_on_arrays, runs_on_models, runs_of_sceptic):
     plan = [(s, runs_on_arrays) for s in SCENARIOS] + [
-        (s, runs_on_models) for s in MODEL_SCENARIOS + SITE_SCENARIOS
+        (s, runs_on_models) for s in MODEL_SCENARIOS + SITE_SCENARIOS + LEVER_SCENARIOS
     ]
     plan += [(s, runs_of_sceptic) for s in SCEPTIC_SCENARIOS + COMPARISON_SCENARIOS]
     real = [pytest.mark.download, pytest.mark.xdist_group("real activations")]
@@ -31,7 +32,7 @@ def cases(runs_on_arrays, runs_on_models, runs_of_sceptic):
 @pytest.mark.calibration
 @pytest.mark.parametrize(("scenario", "runs"), cases(1000, 100, 100))
 def test_error_rates(scenario, runs, record_property):
-    has_source_rule = not isinstance(scenario, ScepticScenario | SiteScenario)
+    has_source_rule = not isinstance(scenario, ScepticScenario | SiteScenario | LeverScenario)
     found = rates(scenario, runs, has_source_rule)
     cells = [f"`{scenario.kind}`", scenario.truth, scenario.name, f"{scenario.n:,}", f"{runs:,}"]
     cells += [f"{found['pass']:.1%}", f"{found['fail']:.1%}"]
