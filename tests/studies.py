@@ -84,9 +84,10 @@ def first_claim(study, **options):
     return probegate.run(study, **options).to_dict()["claims"][0]
 
 
-def fixtures_of(study, **options):
-    """Of the study's first claim."""
-    return next(iter(StudyRunner(load_study(study), Options(**options)).scopes.values()))
+def fixtures_of(study, claim=None, **options):
+    """Of the study's first claim, unless one is named."""
+    scopes = StudyRunner(load_study(study), Options(**options)).scopes
+    return scopes[claim or next(iter(scopes))]
 
 
 def layer_of(fixtures, layer):

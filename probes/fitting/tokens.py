@@ -44,10 +44,10 @@ class TokenProbes:
 
     def token_scores(self, tokens: Tensor) -> Tensor:
         """[rows, tokens, width] -> [rows, tokens, probes]"""
-        return linear(tokens, self.weight.reshape(-1, tokens.shape[2]), self.bias.reshape(-1))
+        return _products(tokens, self.weight).add_(self.bias.reshape(-1))
 
     def attention(self, tokens: Tensor, is_real: Tensor) -> Tensor:
-        logits = linear(tokens, self.query.reshape(-1, tokens.shape[2]))
+        logits = _products(tokens, self.query)
         return logits.masked_fill_(~is_real[..., None], -torch.inf).softmax(dim=1)
 
     def scores(self, tokens: Tensor, is_real: Tensor) -> Tensor:
@@ -61,6 +61,11 @@ class TokenProbes:
                 shares += normalize(is_real[..., None] / shares.clamp(min=1e-30), p=1, dim=1)
             pooled = each.mul_(shares).sum(dim=1)
         return pooled.T.reshape(*self.bias.shape, -1)
+
+
+def _products(tokens: Tensor, vectors: Tensor) -> Tensor:
+    """On a slice that is not contiguous, the fast kernel is a hundred times slower."""
+    return linear(tokens, vectors.reshape(-1, tokens.shape[2]).contiguous())
 
 
 class TokenLayer:
@@ -133,7 +138,9 @@ class TokenLayer:
         each = []
         for along, training in zip(vectors, trainings, strict=True):
             own = singles[np.flatnonzero(training[owners])[::stride]]
-            each.append(linear(along, own).square_().mean(dim=-1, keepdim=True).sqrt_())
+            each.append(
+                linear(along.contiguous(), own).square_().mean(dim=-1, keepdim=True).sqrt_()
+            )
         return torch.stack(each).clamp_(min=1e-12)
 
     def fit(
