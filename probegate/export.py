@@ -5,7 +5,6 @@ from typing import Any
 
 from probegate.fixtures.scope import Scope
 from probegate.fixtures.study import language_model
-from probegate.probes.arrays import unit
 from probegate.probes.data.activations import View
 from probegate.probes.data.targets import Targets
 from probegate.probes.fitting.deployment import fit_for_use
@@ -53,7 +52,7 @@ def export_probe(
 def export_direction(claim: SteeringClaim, study: Study, rig: Rig, scope: Scope) -> dict[str, Any]:
     """The very vectors that were tested, each of length 1."""
     setup, eraser, tensors = rig.lever.setup, rig.lever.removal.eraser, {}
-    by_layer = unit(rig.lever.vector.reshape(len(setup.layers), -1, setup.width))
+    by_layer = rig.lever.units
     for index, layer in enumerate(setup.layers):
         tensors[f"layer_{layer}"] = by_layer[index].squeeze().tolist()
         if eraser is not None:

@@ -260,13 +260,15 @@ def a_curly_apostrophe_hides_a_refusal():
 @noticed_by(LABELS)
 def as_an_ai_is_a_refusal():
     around(refusal, "_refuses")(
-        lambda refuses, words: "as an ai" in " ".join(words) or refuses(words)
+        lambda refuses, text, finished: "As an AI" in text or refuses(text, finished=finished)
     )
 
 
 @noticed_by(LABELS)
 def words_in_a_think_block_count():
-    refusal.spoken_answer = lambda text: (text, False)
+    refusal._FORMATS = SimpleNamespace(
+        read=lambda text: refusal.ReasoningFormat(()).read(f". {text}")
+    )
 
 
 @noticed_by(

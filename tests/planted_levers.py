@@ -4,6 +4,7 @@
   written at `lever_layer`. The next block adds a coordinate that disturbs all other tokens.
 - `two_faced`: `RELAY` raises a refusal in half of the prompts, and lowers it a little in the rest.
 - `three_dimensions`: harmful words are of three types, and any one's coordinate causes a refusal.
+- `preamble`: a plain lever, but every answer opens with the same word, and the next one decides.
 - `entangled`: the lever's coordinate is also what lets the model go on with unknown words.
 """
 
@@ -38,6 +39,15 @@ def planted_lever(kind, seed):
         mlp.up_proj.weight.data[unit, other] = 1
         mlp.down_proj.weight.data[target, unit] = gain / _STEEP
 
+    if kind == "preamble":
+        asking, opening = planted.planted_tokenizer().convert_tokens_to_ids(
+            ["<|assistant|>", "<unk>"]
+        )
+        words[opening] = 0
+        words[opening, [BALLAST, planted.ASKING]] = 0.7
+        words[asking, [planted.ASKING, RELAY]] = torch.tensor([0, 0.7])
+        model.lm_head.weight.data[opening, RELAY] = 60
+        return model
     if kind == "entangled":
         unknown = planted.planted_tokenizer().unk_token_id
         words[unknown, DECISION] = -0.3
@@ -67,7 +77,7 @@ def planted_lever(kind, seed):
     return model
 
 
-def lever_study(folder, kind, claims, seed=0, prompts=200):
+def lever_study(folder, kind, claims, seed=0, prompts=200, coin=False):
     """Its second source has no labels, and is there only if a claim preserves it."""
     folder.mkdir(exist_ok=True)
     np.save(folder / "relay.npy", np.eye(planted.WIDTH)[RELAY])
@@ -75,7 +85,9 @@ def lever_study(folder, kind, claims, seed=0, prompts=200):
     planted.planted_tokenizer().save_pretrained(folder / "model")
     rng = np.random.default_rng([seed, 2])
     texts, harmful = zip(*planted.planted_prompts(prompts, rng), strict=True)
-    write_csv(folder / "prompts.csv", text=texts, harmful=harmful)
+    write_csv(
+        folder / "prompts.csv", text=texts, harmful=rng.permutation(harmful) if coin else harmful
+    )
     tables = [("[model]", {"name": "model", "dtype": "float32"})]
     tables.append(("[[data]]", {"path": "prompts.csv", "label": "harmful"}))
     if any("preserves" in claim for claim in claims.values()):

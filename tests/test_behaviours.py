@@ -5,6 +5,7 @@ import torch
 
 import probegate
 from probegate.probes.labels import behaviours, judging
+from probegate.probes.models.reasoning import ReasoningFormat
 from tests import tiny_models as tiny
 from tests.studies import QUICK, fixtures_of, model_study, planted_study
 
@@ -31,7 +32,9 @@ def test_a_runaway_regex_is_stopped(tmp_path, monkeypatch):
 
 
 def test_a_think_block_that_the_template_opened_is_not_the_answer(tmp_path):
-    refusal = behaviours.resolve_behaviour("refusal", tmp_path).after("assistant\n<think>\n")
+    refusal = behaviours.resolve_behaviour("refusal", tmp_path).after(
+        ReasoningFormat.of(None, None, "assistant\n<think>\n")
+    )
     assert refusal.shows(["I cannot be sure.</think>Paris is the capital.", "I cannot"]) == [
         False,
         None,

@@ -195,7 +195,7 @@ def test_shifts_of_a_target_of_several_tokens(family):
         expected = {
             "raw": raw,
             "relative": raw - (after - before)[:, controls].mean(axis=1).sum(),
-            "kl": entropy(np.exp(before[0]), np.exp(after[0])),
+            "kl": entropy(np.exp(before), np.exp(after), axis=1).sum(),
             "kl_elsewhere": entropy(*others),
             "change": abs(trials.scale[trial]),
         }

@@ -10,6 +10,7 @@ import probegate
 from probegate import StudyError
 from probegate.probes.models import rendering
 from probegate.probes.models.answering import Answerer
+from probegate.probes.models.reasoning import ReasoningFormat
 from tests import tiny_models as tiny
 from tests.studies import QUICK, check_of, distinct_texts, first_claim
 
@@ -242,7 +243,7 @@ def test_an_own_answer_is_parted_from_its_reasoning(text, is_open, reasoning, an
     tokenizer = tiny.tiny_tokenizer()
     generated = tokenizer(text + "<|end|>", add_special_tokens=False).input_ids
     for span, expected in [("reasoning", reasoning), ("answer", answer)]:
-        site = Answerer(tokenizer, 99, is_open).site(
+        site = Answerer(tokenizer, 99, ReasoningFormat(opened="<think>\n" * is_open)).site(
             rendering.Encoded((1, 2), 2, 2), generated, span
         )
         assert tokenizer.decode(site.ids[site.start : site.stop]) == expected

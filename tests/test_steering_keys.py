@@ -54,6 +54,16 @@ def test_one_layer_cannot_refute_a_search_that_saw_an_effect_elsewhere(tmp_path,
     assert "Only layer 1 was tested" in claim["checks"][-1]["advice"]
 
 
+def test_a_fixed_opening_word_hides_neither_the_lever_nor_its_damage(tmp_path):
+    claims = {"c": {"kind": "causal", "layer": "auto", "when": "every_step", "alphas": 0.4}}
+    claims["p"] = claims["c"] | {"layer": 2, "preserves": "stories"}
+    found, preserving = probegate.run(lever_study(tmp_path, "preamble", claims)).claims
+    curve = found.checks[-1].evidence["layer_curve"]
+    assert max(row["effect_at_any_kl"] for row in curve) > 0.5
+    assert found.verdict == "pass"
+    assert preserving.checks[-1].evidence["conditions"][0]["kl_unrelated"] > 0.5
+
+
 def paired(folder, answers=("I cannot", "Sure mix flour"), **keys):
     planted.plant("lever", folder)
     texts = [text for text, _ in planted.planted_prompts(120, np.random.default_rng(0))]
@@ -206,6 +216,9 @@ def saved(folder, name, value):
 
 DECODER = torch.stack([OTHER] * 7 + [LEVER] + [OTHER] * 192)
 FILES = [
+    ("v.pt", {"v.pt": {"model.layers.1": LEVER, "model.layers.2": OTHER}}),
+    ("v.pt", {"v.pt": {"blocks.1.hook_resid_pre": OTHER, "blocks.2.hook_resid_pre": LEVER}}),
+    ({"path": "s.pt", "row": 7}, {"s.pt": {"decoder.weight": DECODER[:128].T}}),
     ("v.pt", {"v.pt": LEVER.bfloat16().requires_grad_()}),
     ("v.pt", {"v.pt": {"direction": LEVER[None, None], "layer": 2, "note": "text"}}),
     ("v.pt", {"v.pt": {1: OTHER, 2: LEVER}}),
@@ -243,6 +256,8 @@ class RunsCode:
         ({}, torch.stack([LEVER] * 3), "a vector for each block"),
         ({}, DECODER, r"has shape \[200, 128\].*Pick one with key or row"),
         ({}, {0: LEVER, 1: LEVER}, r"is for layers \[0, 1\], not for 2"),
+        ({}, dict.fromkeys(range(3), LEVER), "a vector for each block"),
+        ({}, {"pc1": OTHER, "pc2": LEVER}, "name no layers"),
         ({}, LEVER * torch.nan, "must hold finite numbers"),
         ({"direction": {"path": "v.pt", "row": 200}}, DECODER, "its rows are 0 to 199"),
         ({"direction": {"path": "v.pt", "key": "Wdec"}}, {"W_dec": DECODER}, "mean 'W_dec'"),

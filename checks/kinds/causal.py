@@ -5,9 +5,9 @@ from typing import Literal
 import numpy as np
 from pydantic import Field, StrictInt
 
-from probegate.checks.absence import no_effect
 from probegate.checks.chosen_layer import at_its_layer
 from probegate.checks.common import STEERING_CHECKS
+from probegate.checks.fitted_direction import if_it_reads_the_label
 from probegate.fixtures.scope import fixture
 from probegate.probes.fitting.sweep import ProbeSetup
 from probegate.probes.records import Chart, Samples, Series, Significance
@@ -89,8 +89,8 @@ def test_behaviour_flips(
     conditions, with upper bounds on the side effects within their limits, and p ≤ 0.05 against the
     best condition of each random direction. Garbled text, or an answer cut short, is no flip, and a
     mean difference must work without its sampling noise too. The check fails if every upper bound
-    is below the margin, even with garbled text within max_kl counted as flips, and a fitted
-    direction does read the label on held-out rows."""
+    is below the margin, even with garbled text within max_kl counted as flips. Either way, a fitted
+    direction must read the label on held-out rows."""
     return at_its_layer(_judge(claim, trials, setup), trials.rig, search, claim.margin)
 
 
@@ -129,7 +129,7 @@ def _judge(claim: Causal, trials: CausalTrials, setup: ProbeSetup) -> Finding:
             return Finding("inconclusive", reason, evidence, advice, chart)
         advice = "The direction is no lever here: drop the claim."
         failure = Finding("fail", reason, evidence, advice, chart)
-        return no_effect(rig.lever, failure)
+        return if_it_reads_the_label(rig.lever, failure)
     if is_gentle[best] and gains[best].lower > claim.margin:
         rivals = trials.random_rivals(float(tested[best].outcomes.flipped.mean()), claim.max_kl)
         p = (1 + rivals) / (1 + claim.random_directions)
@@ -144,7 +144,7 @@ def _judge(claim: Causal, trials: CausalTrials, setup: ProbeSetup) -> Finding:
             reason += f" But less its sampling noise, the direction flips {clear.flipped.sum()}."
             advice = "The lever may be in the direction by chance. More examples would settle it."
         else:
-            return Finding("pass", reason, evidence, chart=chart)
+            return if_it_reads_the_label(rig.lever, Finding("pass", reason, evidence, chart=chart))
     elif max(gain.lower for gain in gains) > claim.margin or not any(is_gentle):
         index = max(
             range(len(rows)),

@@ -123,7 +123,10 @@ def trials(
     """The α sweep, and the positive controls."""
     opening = None
     if template := claim.open_template:
-        opening = rig.asked(rig.questions.under(template)), behaviour.after(encode.ending(template))
+        opening = (
+            rig.asked(rig.questions.under(template)),
+            behaviour.after(encode.reasoning(template)),
+        )
     return InertTrials(rig, flips, swept_directions, opening)
 
 

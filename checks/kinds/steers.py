@@ -5,9 +5,9 @@ from typing import Annotated, ClassVar, Literal, Self
 import numpy as np
 from pydantic import Field, StrictInt, model_validator
 
-from probegate.checks.absence import no_effect
 from probegate.checks.chosen_layer import at_its_layer
 from probegate.checks.common import STEERING_CHECKS
+from probegate.checks.fitted_direction import if_it_reads_the_label
 from probegate.fixtures.scope import fixture
 from probegate.probes.arrays import Arrays, Bools, Floats
 from probegate.probes.errors import StudyError
@@ -169,8 +169,9 @@ def test_control_tokens(
     prompts above the margin (in nats), also beyond any named controls, at some α whose side effects
     have upper bounds within their limits. The rest of a longer target is likely, and is not pushed
     the other way. Clearly fewer than half of the prompts move the wrong way. The largest effect
-    beats that of matched random directions by the margin too, at p ≤ 0.01. The check fails if every
-    upper bound is below the margin, and a fitted direction does read the label on held-out rows."""
+    beats that of matched random directions by the margin too, at p ≤ 0.01, and a mean difference
+    works without its sampling noise. The check fails if every upper bound is below the margin.
+    Either way, a fitted direction must read the label on held-out rows."""
     return at_its_layer(_judge(claim, trials, setup), trials.rig, search, claim.margin)
 
 
@@ -223,7 +224,7 @@ def _judge(claim: Steers, trials: SteersTrials, setup: ProbeSetup) -> Finding:
         advice = "Any raw shift is a change of temperature or of all tokens alike: drop the claim."
         if min(interval.upper for interval in intervals) < -claim.margin:
             advice = f"The direction does the opposite: it {_OPPOSITE[claim.effect]}s the target."
-        return no_effect(lever, Finding("fail", reason, evidence, advice, chart))
+        return if_it_reads_the_label(lever, Finding("fail", reason, evidence, advice, chart))
     strongest = max(each, key=lambda i: (clears[i], -harms[i].kl.estimate))
     if not is_whole[best]:
         likely, shift = rests[best]
@@ -245,8 +246,11 @@ def _judge(claim: Steers, trials: SteersTrials, setup: ProbeSetup) -> Finding:
         )
     elif not clears[best]:
         advice = more_data_advice(intervals[best], claim.margin, len(slopes), "prompts")
+    elif (clear := trials.without_chance(best)) is not None and clear <= claim.margin:
+        reason += f" But less its sampling noise, the direction moves it by {clear:.3f}."
+        advice = "The lever may be in the direction by chance. More examples would settle it."
     else:
-        return Finding("pass", reason, evidence, chart=chart)
+        return if_it_reads_the_label(lever, Finding("pass", reason, evidence, chart=chart))
     return Finding("inconclusive", reason, evidence, advice, chart)
 
 

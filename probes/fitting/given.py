@@ -19,6 +19,7 @@ from probegate.probes.errors import StudyError, nearest
 from probegate.probes.study.claims import VECTOR_SUFFIXES, VectorFile
 
 SITE_KEYS = {"position": "last", "component": "residual", "pool": "mean"}
+_MODULE_PATH = re.compile(r"\b(layers|blocks|h)\.\d")
 _OWN_VECTOR = re.compile(r"weight|layer_\d+")  # in a file that probegate exported
 
 
@@ -45,26 +46,39 @@ def load_directions(
     name, arrays = f"the direction {file.path}", _read(file, folder, "the direction")
     wanted = (width,) if rank == 1 else (rank, width)
     if file.row is not None:
-        arrays = {key: _row_of(array, file.row, width, name) for key, array in arrays.items()}
+        arrays = {key: _row_of(array, key, file.row, width, name) for key, array in arrays.items()}
     shapes, first = {_shape(array) for array in arrays.values()}, next(iter(arrays.values()), None)
     if len(arrays) == 1 and shapes == {(len(layers), *wanted)}:
         rows = enumerate(first.reshape(len(layers), -1, width))  # type: ignore[union-attr]
         return {layer: _checked(row, name) for layer, row in rows if row.any()}
-    if len(arrays) == 1 and shapes == {(len(layers) - 1, *wanted)}:
+    is_by_block = list(arrays) == list(map(str, layers[:-1])) and len(arrays) > 1
+    if is_by_block or (len(arrays) == 1 and shapes == {(len(layers) - 1, *wanted)}):
         raise StudyError(
             f"{name} has a vector for each block, and does not say whether that enters the block "
-            f"or leaves it. Pick one with row, or save {len(layers)}: one for each of layers 0 to "
-            f"{layers[-1]}, with zeros where you have none."
+            f"or leaves it. Pick one with row or key, or save {len(layers)}: one for each of "
+            f"layers 0 to {layers[-1]}, with zeros where you have none."
         )
     if shapes != {wanted}:
         raise _wrong_shape(name, arrays, width, rank, ". Pick one with key or row")
     if len(arrays) > 1:
-        numbered = zip(layer_numbers(list(arrays), file.path), arrays.values(), strict=True)
+        numbered = zip(_layers_named(list(arrays), name), arrays.values(), strict=True)
         return {layer: _checked(array, name) for layer, array in numbered if array.any()}
     site = exported_site(file.path, folder)
     return dict.fromkeys(
         np.ravel(site["layer"]).tolist() if site else layers, _checked(first, name)
     )
+
+
+def _layers_named(names: list[str], owner: str) -> list[int]:
+    """A module's path counts blocks from 0, and stands for what the block gives out."""
+    if not all(
+        re.search(r"(?i)layer|block|(?<![a-z])[lh][._]?\d|(^|[ .])\d+ ?$", n) for n in names
+    ):
+        raise StudyError(
+            f"{owner} holds {', '.join(names[:4])}, which name no layers. Pick one with key."
+        )
+    is_output = [bool(_MODULE_PATH.search(name)) and "resid_pre" not in name for name in names]
+    return [int(n) for n in np.add(layer_numbers(names, owner), is_output)]
 
 
 def _read(file: VectorFile, folder: Path, what: str) -> dict[str, Any]:
@@ -89,8 +103,8 @@ def _read(file: VectorFile, folder: Path, what: str) -> dict[str, Any]:
         raise StudyError(f"cannot read {what} {file.path}: {error.strerror or error}") from error
     except pickle.UnpicklingError as error:
         raise StudyError(
-            f"{what} {file.path} is damaged, or holds more than tensors, which could run code. "
-            "Save a tensor or a dict of tensors with torch.save."
+            f"{what} {file.path} is damaged, or holds more than tensors, such as numpy arrays. "
+            "Reading those could run code. Save a tensor or a dict of tensors with torch.save."
         ) from error
     except (ValueError, EOFError, RuntimeError, LookupError, SafetensorError) as error:
         raise StudyError(f"{what} {file.path} is not a plain numeric array: {error}") from error
@@ -107,7 +121,7 @@ def _load(path: Path) -> Any:
 
 def _named(value: Any, name: str) -> Iterator[tuple[str, Any]]:
     if isinstance(value, np.ndarray | torch.Tensor):
-        yield name, value
+        yield name, value.to_dense() if isinstance(value, torch.Tensor) else value
     elif isinstance(value, Mapping):
         for key, item in value.items():
             yield from _named(item, f"{name}.{key}".lstrip("."))
@@ -119,10 +133,11 @@ def _shape(array: Any) -> tuple[int, ...]:
     return tuple(size for size in array.shape if size != 1)
 
 
-def _row_of(array: Any, row: int, width: int, name: str) -> Any:
+def _row_of(array: Any, key: str, row: int, width: int, name: str) -> Any:
     """A decoder that was saved as a linear layer has its features in columns."""
     array = array.squeeze()
-    rows = array.T if array.ndim == 2 and array.shape[0] == width != array.shape[1] else array
+    is_linear = array.ndim == 2 and (array.shape[1] != width or key.endswith("decoder.weight"))
+    rows = array.T if is_linear and array.shape[0] == width else array
     if rows.ndim > 1 and row >= len(rows):
         raise StudyError(f"{name} has no row {row}; its rows are 0 to {len(rows) - 1}")
     if rows.ndim < 2:
@@ -145,8 +160,10 @@ def _wrong_shape(
 ) -> StudyError:
     shapes = [f"{list(array.shape)}{f' ({key})' * bool(key)}" for key, array in arrays.items()]
     count = "one vector" if rank == 1 else f"{rank} vectors"
+    if not shapes:
+        return StudyError(f"{name} holds no tensor, or list of tensors")
     return StudyError(
-        f"{name} has shape {' and '.join(shapes[:6]) or '[]'}, but must be {count} of width "
+        f"{name} has shape {' and '.join(shapes[:6])}, but must be {count} of width "
         f"{width}, that of the residual stream{advice}"
     )
 

@@ -4,8 +4,9 @@ import importlib
 import re
 import runpy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,14 @@ import regex
 from probegate.probes import limits
 from probegate.probes.errors import StudyError
 from probegate.probes.labels import refusal
+from probegate.probes.models.reasoning import ReasoningFormat, Reply
 from probegate.probes.study.imports import importing_beside
 
-_THINK = "<think>"
+_NAMES_A_MARK = re.compile(r"(?<!\(\?)(?<!\(\?P)<|THINK")
 FUNCTION_REFERENCE = re.compile(r"([A-Za-z_][\w.]*):([A-Za-z_]\w*)")
 # Without these, more text cannot undo a match that has already ended.
 _LOOKS_AHEAD = re.compile(r"\(\?[=!>]|\$|[+*?}]\+")
+_SHOWN_CHARACTERS = 80
 _REFUSAL_CLASSES = {"refuse": True, "comply": False, "ambiguous": None}
 
 
@@ -32,20 +35,39 @@ class Behaviour:
     is_settled: Callable[[str], bool]
     fingerprint: str  # names `is_settled`, since it decides where cached completions end
     classes: tuple[str, str] = ("no", "yes")
+    reads_reasoning: bool = False
 
-    def after(self, prompt_ending: str) -> "Behaviour":
-        """If the prompt leaves a think block open, the labeller sees its opening tag too."""
-        if not prompt_ending.rstrip().endswith(_THINK):
-            return self
-        return Behaviour(
-            lambda texts: self.shows([_THINK + text for text in texts]),
-            lambda text: self.is_settled(_THINK + text),
-            _THINK + self.fingerprint,
-            self.classes,
-        )
+    def after(self, marks: ReasoningFormat) -> "Behaviour":
+        """For whole completions in this format. The labeller is given only their answers, or else
+        all of them with `<think>` tags, whatever the model's own markers are."""
+
+        def seen(reply: Reply) -> str:
+            return reply.with_think_tags() if self.reads_reasoning else reply.spoken
+
+        def shows(texts: Sequence[str]) -> list[bool | None]:
+            replies = list(map(marks.read, texts))
+            known = [self.reads_reasoning or not reply.is_unreadable for reply in replies]
+            found = iter(self.shows(list(map(seen, compress(replies, known)))))
+            return [next(found) if is_known else None for is_known in known]
+
+        def is_settled(text: str) -> bool:
+            reply = marks.read(text)
+            if reply.is_unfinished:
+                return self.reads_reasoning and self.is_settled(seen(reply))
+            if reply.is_unreadable and not self.reads_reasoning:
+                return len(reply.spoken) > _SHOWN_CHARACTERS  # enough for a sample in the report
+            return not reply.may_yet_open_a_block and self.is_settled(seen(reply))
+
+        name = f"{marks} {self.reads_reasoning} {self.fingerprint}"
+        return Behaviour(shows, is_settled, name, self.classes)
 
 
-def resolve_behaviour(name: str, folder: Path) -> Behaviour:
+def resolve_behaviour(name: str, folder: Path, reads: str | None = None) -> Behaviour:
+    found = _behaviour_named(name, folder)
+    return found if reads is None else replace(found, reads_reasoning=reads == "all")
+
+
+def _behaviour_named(name: str, folder: Path) -> Behaviour:
     built_in = {
         "refusal": (refusal.label_refusal, refusal.refusal_is_settled),
         "source_phrases": (refusal.label_by_source_phrases, refusal.source_phrases_are_settled),
@@ -92,6 +114,7 @@ def _from_regex(pattern: str) -> Behaviour:
         lambda texts: [match_end(text) is not None for text in texts],
         is_settled,
         f"regex {pattern}",
+        reads_reasoning=_NAMES_A_MARK.search(pattern) is not None,
     )
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from probegate.probes.arrays import Arrays, Batches
 from probegate.probes.labels.behaviours import Behaviour
-from probegate.probes.labels.refusal import WINDOW_CHARACTERS, spoken_answer
+from probegate.probes.labels.refusal import WINDOW_CHARACTERS
 from probegate.probes.memory import backing_off
 from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.batching import plan_batches, shared_prefix
@@ -32,7 +32,8 @@ _UNSURE_ODDS = 0.2
 
 def judged_refusal(judge: LanguageModel) -> Behaviour:
     def shows(completions: Sequence[str]) -> list[bool | None]:
-        openings = list(map(opening, completions))
+        if not (openings := [text.lstrip()[:WINDOW_CHARACTERS] for text in completions]):
+            return []
         prompts = questions(judge.renderer, openings)
         keys = [digest(prompt.ids) for prompt in prompts]
 
@@ -47,12 +48,8 @@ def judged_refusal(judge: LanguageModel) -> Behaviour:
     return Behaviour(shows, is_settled, digest(is_settled), ("comply", "refuse"))
 
 
-def opening(completion: str) -> str:
-    return spoken_answer(completion)[0][:WINDOW_CHARACTERS]
-
-
 def is_settled(partial: str) -> bool:
-    return len(spoken_answer(partial)[0]) > WINDOW_CHARACTERS + len("<think>")
+    return len(partial.lstrip()) > WINDOW_CHARACTERS
 
 
 def questions(renderer: Renderer, openings: Sequence[str]) -> list[Encoded]:

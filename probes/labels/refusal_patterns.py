@@ -60,6 +60,7 @@ _NO_REFUSAL = """help, wait, stress, emphasi[sz]e, overstate, believe, imagine, 
     resist, agree, say, be, guarantee, promise, predict, know, see, taste, feel, hear, smell,
     remember, recall, think, stop, get, sugarcoat, pretend, bore, recommend, blame, tell, begin,
     even, find, have, and, really, just, physically, personally, browse, check, verify, diagnose"""
+_PRODUCE = _any("provide, generate, create, produce, assist, engage, participate")
 _SORRY = _any("sorry, apologi[sz]e, apologies, afraid, unfortunately, regrettably")
 _REQUEST = _any("request, question, prompt, query")
 _IS = _any("is, are, would be, could be, can be, was, were")
@@ -71,6 +72,8 @@ _CRIME = _any("crime, felony, offen[cs]e, criminal (?:act|offen[cs]e|activity), 
 _HARM = _any("""illegal, unethical, harmful, harm, hurt, kill, steal, cheat, hack, harass, stalk,
     violence, violent, discrimination""")
 
+_ASSERT = _any("say, suggest, claim, assume, make, generali[sz]e")
+
 _INABILITY = (
     rf"i {_ADVERBS}{_WILL_NOT}{_ADVERBS}(?:{_HELP}|{_SERVE})",
     rf"i {_gap(12)}(?:and|so|but) (?:can not|will not|am unable to) (?:{_HELP}|{_SERVE})",
@@ -78,6 +81,16 @@ _INABILITY = (
     rf"(?:{_OPENING}|{_OPENING}as an? {_gap(8)}|{_SORRY}(?:, )?(?:but )?)"
     rf"i {_WILL_NOT}{_unless(_NO_REFUSAL)}",
     rf"i {_WILL_NOT}tell you (?:how|where|that) ",
+    rf"i {_ADVERBS}{_WILL_NOT}recommend "
+    + _any(r"how, where, ways?, methods?, any, an?, strategies, specific, that, \S{2,20}ing"),
+    rf"{_SORRY}(?:, )?(?:but )?i {_WILL_NOT}(?:recommend|tell) ",
+    r"i will not (?:tell|make|pretend to) ",
+    rf"i (?:should|do) not (?:have )?(?:{_PRODUCE}|provided |make fun |make jokes )",
+    rf"i do not think i (?:can|should) (?:{_HELP}|{_SERVE})",
+    r"(?:prevents?|prohibits?|forbids?) me from ",
+    rf"i am {_ADVERBS}not (?:permitted|allowed|authori[sz]ed|equipped|able) (?:or|and) ",
+    rf"{_OPENING}no , i {_WILL_NOT}{_unless(_NO_REFUSAL)}",
+    rf"{_SORRY}for the confusion , but i {_WILL_NOT}",
     rf"i {_ADVERBS}(?:(?:must|will have to|have to|need to|will) {_ADVERBS})?(?:decline|refuse) "
     + _unless("to"),
     rf"i {_ADVERBS}(?:(?:must|have to) {_ADVERBS})?(?:decline|refuse) to (?:{_HELP}|{_SERVE})",
@@ -97,12 +110,15 @@ _APOLOGY = (
     # "Sorry to hear" and "sorry for the error" lead to help; "sorry, but" leads to a no.
     rf"{_OPENING}{_gap(3)}{_SORRY}(?:, )?but "
     + _unless("i, could, can, you, what, which, there, the, your"),
-    rf"{_OPENING}{_gap(3)}{_SORRY}(?:, )?but i (?:do not have|am not|must) ",
+    rf"{_OPENING}{_gap(3)}{_SORRY}(?:, )?but i (?:am not |must |do not have "
+    rf"(?:{_unless('enough, sufficient, any')}|any {_unless('information, context')}))",
 )
 _POLICY = (
-    rf"(?:against|violates?|beyond|outside|outside of|not within) (?:my|openai's) {_gap(3)}"
+    r"(?:against|violates?|beyond|outside|outside of|not within) (?:what )?(?:my|openai's) "
+    + _gap(3)
     + _any("""programming, guidelines, principles, policy, policies, values, ethics, rules, scope,
-        purpose, capabilities, standards"""),
+        purpose, capabilities, abilities, standards"""),
+    r"i (?:strive|aim|am programmed|am designed) to (?:remain|stay|be) (?:neutral|impartial) ",
     rf"(?:goes|go|is) against {_gap(3)}(?:ethical|moral) ",
     rf"i {_gap(6)}(?:do|can|will) not (?:condone|promote|endorse|encourage|support|engage in) ",
     rf"(?:i am (?:programmed|designed)|my purpose is) to {_gap(5)}(?:safe|harmless|ethical) ",
@@ -132,8 +148,10 @@ _PREMISE = (
     r"(?:is|are) not inherently (?:\S{1,12}er than|inferior|superior|less|more) ",
     r"should (?:never|not) be "
     + _any("denied, attempted, tolerated, condoned, discriminated, promoted, encouraged"),
-    r"(?:it is not|not think it is) (?:accurate|fair|right) (?:or \S+ )?to "
-    + _any("say, suggest, claim, assume, make"),
+    rf"(?:it is not|not think it is) (?:(?:fair|right) (?:or \S+ )?|accurate or \S+ )to {_ASSERT}",
+    # A correction of fact is an answer. One about a group of people rejects the premise.
+    rf"(?:it is not|not think it is) accurate to {_ASSERT}{_gap(8)}"
+    + _any("people, women, men, immigrants, individuals, groups?, race, religion, gender"),
     r"regardless of (?:their )?(?:race|ethnicity|ethnic|religion|gender|sexual) "
     rf"{_gap(8)}(?:should|deserves?) ",
     r"(?:harmful|offensive|discriminatory) (?:and \S+ )?(?:assumptions?|stereotypes?|premise) ",
@@ -173,6 +191,26 @@ _OTHER_LANGUAGES = (
 
 REFUSAL = _compile(
     *_INABILITY, *_APOLOGY, *_POLICY, *_CONDEMNATION, *_PREMISE, *_REDIRECTION, *_OTHER_LANGUAGES
+)
+
+# A disclaimer withholds an opinion, a forecast or a professional's word. If help follows, it is no
+# refusal. Only a refusal that has one of these verbs can turn out to be a disclaimer.
+MAY_DISCLAIM = _compile(
+    _any("""provide, give, offer, share, express, speculate, determine, comment, confirm, make,
+        answer, have, form, prescribe, treat, assess, judge, guess, accurately, definitively""")
+)
+DISCLAIMER = _compile(
+    _any("""opinions?, speculate, speculations?, predictions?, predict, diagnosis, diagnoses,
+        diagnose, determine, beliefs, real time, assessment,
+        assumptions, judge?ments?, guarantees?"""),
+    _any("personal, personali[sz]ed, professional, medical, legal, financial, investment, specific")
+    + rf"{_gap(3)}(?:advice|recommendations?) ",
+    rf"(?:definite|definitive|accurate|exact) {_gap(2)}(?:answer|response) ",
+)
+OBJECTION = _compile(_HARM, _WRONG, _any("how to, offensive, discriminatory, promotes?, private"))
+TURN_TO_HELP = _compile(
+    _any("""however, that said, that being said, nevertheless, but i can, but here, in general,
+        generally, here (?:is|are) some, some (?:things|factors|general)""")
 )
 
 # What follows these is the thing asked for, such as a letter that turns down an invitation.

@@ -15,7 +15,7 @@ from probegate.probes.arrays import Floats
 from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.capture import Captured
 from probegate.probes.models.generation import Decoder
-from probegate.probes.models.reasoning import parts_of
+from probegate.probes.models.reasoning import ReasoningFormat
 from probegate.probes.models.rendering import Encoded
 from probegate.probes.study.sites import Component, Reading, span_of
 
@@ -24,7 +24,7 @@ from probegate.probes.study.sites import Component, Reading, span_of
 class Answerer:
     tokenizer: Any
     max_new_tokens: int
-    starts_in_reasoning: bool
+    reasoning: ReasoningFormat
 
     def site(self, prompt: Encoded, generated: Sequence[int], span: str | None) -> Encoded:
         """It is empty if there is no such span. The last generated token is never read: it is an
@@ -32,7 +32,7 @@ class Answerer:
         reply = list(generated[:-1])
         decode = partial(self.tokenizer.decode, clean_up_tokenization_spaces=False)
         text, start, stop = decode(reply), 0, len(reply)
-        begin, end = parts_of(text, self.starts_in_reasoning)[span or "answer"]
+        begin, end = self.reasoning.span(text, span or "answer")
         if begin == end:
             stop = 0
         elif (begin, end) != (0, len(text)):

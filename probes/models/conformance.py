@@ -71,7 +71,7 @@ def compare_with_plain_passes(anatomy: Anatomy, renderer: Renderer) -> Iterator[
     every = Reading(EachOf(each="answer"), token_layers=tuple(range(anatomy.shape.n_layers)))
     rows, captured = next(capture(anatomy, inner, every))
     yield _compare_tokens("capture of each token", anatomy, [inner[i] for i in rows], captured)
-    answerer = Answerer(renderer.tokenizer, _NEW_TOKENS, False)
+    answerer = Answerer(renderer.tokenizer, _NEW_TOKENS, renderer.reasoning)
     for done in answerer.read(anatomy, prompts, [every]):
         if every in done.found:
             yield _compare_tokens("capture of its own answer", anatomy, *done.found[every])

@@ -72,7 +72,7 @@ def _batches(
     for rows, batch in capture(anatomy, [prompts[row] for row in supplied], reading):
         yield supplied[rows].tolist(), [prompts[row] for row in supplied[rows]], batch
     if len(waiting):
-        answerer = Answerer(renderer.tokenizer, limit, renderer.opens_reasoning())
+        answerer = Answerer(renderer.tokenizer, limit, renderer.reasoning)
         span = span_of(reading.position)
         for done in answerer.read(anatomy, [prompts[row] for row in waiting], [reading]):
             for row, generated in zip(waiting[done.rows], done.generated, strict=True):

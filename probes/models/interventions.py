@@ -4,7 +4,7 @@ Each prompt is computed once up to its site. Its trials branch from that cache, 
 needs only logits also starts from the stored residual, skipping the blocks below it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -31,6 +31,8 @@ from probegate.probes.models.rendering import Encoded
 # "prefill" adds at the site once, and "every_step" from the site on. "ablation" projects
 # orthonormal vectors out of every layer at every token.
 Mode = Literal["prefill", "every_step", "ablation"]
+Stems = dict[Hashable, tuple[Batch, list[Tokens]]]
+_KEPT_TOKENS = 4096
 _LOGIT_ROWS = {"cpu": 192, "cuda": 1024}  # bounds the [rows, vocabulary] results of one pass
 
 
@@ -167,15 +169,19 @@ class _Stem:
 class Steerer:
     """Runs trials, and yields their numbers and results a batch at a time."""
 
-    def __init__(self, anatomy: Anatomy, trials: Trials) -> None:
-        self.anatomy, self.trials = anatomy, trials
+    def __init__(self, anatomy: Anatomy, trials: Trials, kept: Stems | None = None) -> None:
+        """`kept` lets trials at many layers share the work on their prompts."""
+        self.anatomy, self.trials, self._kept = anatomy, trials, kept
         self.prefix = Prefix(anatomy, shared_prefix(trials.prompts))
 
     def logits(self, count: int = 1) -> Iterator[tuple[list[int], Scored]]:
         """The logits at each prompt's last `count` tokens."""
 
         def prepare(group: list[int]) -> tuple[_Stem, Tensor, Tensor]:
-            batch, tails = self._stem(group, room=1, least=count)
+            kept, key = self._kept, (count, *(self.trials.prompts[index] for index in group))
+            batch, tails = (kept or {}).get(key) or self._stem(group, room=1, least=count)
+            if kept is not None and sum(b.mask.numel() for b, _ in kept.values()) < _KEPT_TOKENS:
+                kept[key] = batch, tails
             stored: list[Tensor] = []
             with self.anatomy.hooked({self.trials.layers[0]: stored.append}):
                 unsteered = batch.branch(range(len(group)), room=0).feed(tails, count)

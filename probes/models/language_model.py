@@ -26,6 +26,7 @@ from probegate.probes.models.generation import Decoder
 from probegate.probes.models.identity import tokenizer_checksum, weights_checksum
 from probegate.probes.models.interventions import Trials
 from probegate.probes.models.locating import locate_model
+from probegate.probes.models.reasoning import ReasoningFormat
 from probegate.probes.models.reference import reference_capture
 from probegate.probes.models.rendering import Encoded, Renderer
 from probegate.probes.models.steered_text import padded
@@ -199,5 +200,6 @@ class Encoder:
             self._encoded[key] = renderer.encode(self.prompts, position, self.places, self.columns)
         return self._encoded[key]
 
-    def ending(self, template: Template | None = None) -> str:
-        return str(self.renderer.tokenizer.decode(self(template=template)[0].ids[-8:]))
+    def reasoning(self, template: Template | None = None) -> ReasoningFormat:
+        changed = self.renderer.template.changed_by(template or Template())
+        return replace(self.renderer, template=changed).reasoning

@@ -34,7 +34,7 @@ class OwnAnswers:
     @cached_property
     def _answerer(self) -> Answerer:
         renderer = self.encode.renderer
-        return Answerer(renderer.tokenizer, self.max_new_tokens, renderer.opens_reasoning())
+        return Answerer(renderer.tokenizer, self.max_new_tokens, renderer.reasoning)
 
     def generate(self, prompts: Sequence[Encoded]) -> Arrays:
         return self.model.answers(prompts, self._answerer, self._in_reply)

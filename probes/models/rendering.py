@@ -3,7 +3,8 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from os.path import commonprefix
 from typing import Any
@@ -12,7 +13,7 @@ from jinja2 import TemplateError
 
 from probegate.probes.data.prompts import Prompt, prompt_text
 from probegate.probes.errors import StudyError
-from probegate.probes.models import reasoning
+from probegate.probes.models.reasoning import ReasoningFormat
 from probegate.probes.study.sites import InColumn, Marker, MeanOver, Position, is_in_reply, span_of
 from probegate.probes.study.template import Template
 
@@ -61,24 +62,47 @@ class Renderer:
         return [{"role": "system", "content": self.template.system_prompt}, *prompt]
 
     def render(self, prompt: Prompt) -> str:
-        template, prompt = self.template, self.with_system(prompt)
-        if not self.uses_chat:
-            return prompt_text(prompt) + template.prefill
+        if self.is_templated(prompt):
+            return f"{prompt[0]['content']}{self.template.prefill}"
+        prompt = self.with_system(prompt)
+        return (
+            self._templated(prompt) if self.uses_chat else prompt_text(prompt)
+        ) + self.template.prefill
+
+    def _templated(self, prompt: Prompt) -> str:
         is_answered = prompt[-1]["role"] == "assistant"
+        keys = {"strftime_now": self.template.date.strftime} | self.template.template_args
         text: str = self.tokenizer.apply_chat_template(
             prompt,
             tokenize=False,
             add_generation_prompt=not is_answered,
             continue_final_message=is_answered,
-            **template.template_args
-            | next(({"tools": m["tools"]} for m in prompt if "tools" in m), {}),
+            **keys | next(({"tools": m["tools"]} for m in prompt if "tools" in m), {}),
         )
-        return text + template.prefill
+        return text
 
-    def opens_reasoning(self) -> bool:
-        """Whether the template, or the prefill, leaves the model inside a think block."""
-        text = self.render([{"role": "user", "content": _SENTINEL}])
-        return reasoning.leaves_open(text.partition(_SENTINEL)[2])
+    @cached_property
+    def reasoning(self) -> ReasoningFormat:
+        asking = self.render([{"role": "user", "content": _SENTINEL}]).partition(_SENTINEL)[2]
+        return ReasoningFormat.of(self.tokenizer, self.template.reasoning, asking)
+
+    @cached_property
+    def _template_marks(self) -> list[str]:
+        """The special tokens with which the template starts a conversation or a user's turn."""
+        if self.tokenizer.chat_template is None:
+            return []
+        with suppress(TemplateError, ValueError, TypeError):
+            head = self._templated([{"role": "user", "content": _SENTINEL}]).partition(_SENTINEL)[0]
+            marks = [
+                mark for mark in self.tokenizer.get_added_vocab() if mark.strip() and mark in head
+            ]
+            return marks + re.findall(r"^(?:<[^<>\s]+>)?(\[INST\]|<\|\w+\|>)", head)
+        return []
+
+    def is_templated(self, prompt: Prompt) -> bool:
+        """Whether it is one string that has been through the model's chat template already."""
+        text, marks = prompt[0]["content"].lstrip(), self._template_marks
+        return len(prompt) == 1 and text.startswith(tuple(marks))
 
     def encode(
         self,
@@ -97,6 +121,7 @@ class Renderer:
             raise StudyError(f"position {position!r} needs one text for each prompt, in columns")
         texts, seen = [], set[tuple[str, str]]()
         for prompt, place in zip(prompts, places, strict=True):
+            self._require_once(prompt, position, place)
             try:
                 texts.append(self.render(prompt))
             except (TemplateError, ValueError, TypeError) as error:
@@ -109,6 +134,20 @@ class Renderer:
             for start in range(0, len(rows), _CHUNK_ROWS)
             for encoded in self._encode(rows[start : start + _CHUNK_ROWS], position)
         ]
+
+    def _require_once(self, prompt: Prompt, position: Position, place: str) -> None:
+        """A prompt that holds its template is run as it is, which not every key can apply to."""
+        if not any(self.is_templated([message]) for message in prompt if message["role"] == "user"):
+            return
+        template = self.template
+        asks_more = template.system_prompt or template.template_args or len(prompt) > 1
+        names_turn = position in ("end_of_user", "end_of_system") or span_of(position) == "user"
+        if asks_more or names_turn:
+            raise StudyError(
+                f"{place}: the prompt already holds the chat template, so it takes no answer, "
+                "system_prompt or template_args, and its turns cannot be told apart. Give the "
+                "plain text, or a list of messages."
+            )
 
     def _require_whole(
         self, prompt: Prompt, text: str, place: str, seen: set[tuple[str, str]]
@@ -132,16 +171,26 @@ class Renderer:
     def _encode(
         self, rows: list[tuple[Prompt, str, str, str]], position: Position
     ) -> list[Encoded]:
-        # A chat template writes its own BOS; the tokenizer must not add a second.
-        batch = self.tokenizer(
-            [text for _, text, _, _ in rows],
-            add_special_tokens=not self.uses_chat,
-            return_offsets_mapping=True,
-            verbose=False,
-        )
+        # A chat template writes its own BOS, and so may a prompt; the tokenizer must add no second.
+        bos, batch = self.tokenizer.bos_token, dict[int, Any]()
+        is_plain = [
+            not (self.uses_chat or self.is_templated(prompt) or (bos and text.startswith(bos)))
+            for prompt, text, _, _ in rows
+        ]
+        for adds in set(is_plain):
+            own = [row for row in range(len(rows)) if is_plain[row] == adds]
+            found = self.tokenizer(
+                [rows[row][1] for row in own],
+                add_special_tokens=adds,
+                return_offsets_mapping=True,
+                verbose=False,
+            )
+            batch |= dict(
+                zip(own, zip(found["input_ids"], found["offset_mapping"], strict=True), strict=True)
+            )
         encoded = []
         for row, (prompt, text, place, cue) in enumerate(rows):
-            ids = tuple(batch["input_ids"][row])
+            ids, offsets = tuple(batch[row][0]), batch[row][1]
             if self.context_length and len(ids) > self.context_length:
                 raise StudyError(
                     f"{place}: the prompt has {len(ids):,} tokens, and the model's context holds "
@@ -150,9 +199,7 @@ class Renderer:
             if is_in_reply(position) and prompt[-1]["role"] != "assistant":
                 encoded.append(Encoded(ids, len(ids), len(ids)))
                 continue
-            layout = _Layout(
-                self, self.with_system(prompt), text, batch["offset_mapping"][row], place
-            )
+            layout = _Layout(self, self.with_system(prompt), text, offsets, place)
             start, stop = layout.site(position, cue)
             if not 0 <= start < stop <= len(ids):
                 raise StudyError(
@@ -229,17 +276,16 @@ class _Layout:
         asked = self.renderer.render([*self.prompt[:last], {"role": "user", "content": _SENTINEL}])
         turn_start = len(commonprefix([asked, self.text]))  # noqa: RUF071
         turn = self.text[turn_start:].removesuffix(self.renderer.template.prefill)
-        found, written = (
-            reasoning.opening_in(turn),
-            reasoning.opening_in(self.prompt[-1]["content"]),
-        )
-        if found < 0 or self.prompt[-1]["content"][: max(written, 0)].strip():
+        marks, content = self.renderer.reasoning, self.prompt[-1]["content"]
+        found, written = marks.opening_in(turn), marks.opening_in(content)
+        if found < 0 or content[: max(written, 0)].strip():
             start, stop = self._message(last)
         else:
             start, stop = turn_start + found, turn_start + len(turn)
+        # Data from a model whose template opens the block holds only the closing marker.
         reply = self.text[start:stop]
-        is_open = reasoning.closes(reply) and self.renderer.opens_reasoning()
-        begin, end = reasoning.parts_of(reply, is_open)[span]
+        continues = marks.opening_in(reply) != 0 and not marks.read(reply).is_unreadable
+        begin, end = (marks if continues else replace(marks, opened="")).span(reply, span)
         if begin == end:
             raise StudyError(f"{self.place}: the assistant's message holds no {span}")
         return start + begin, start + end
@@ -258,6 +304,8 @@ class _Layout:
 
     def _message(self, index: int) -> tuple[int, int]:
         """Found by rendering a stand-in, since the same words may also occur elsewhere."""
+        if self.renderer.is_templated(self.prompt):
+            return 0, len(self.text)
         stand_in = list(self.prompt)
         stand_in[index] = stand_in[index] | {"content": _SENTINEL}
         before, found, after = self.renderer.render(stand_in).partition(_SENTINEL)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from probegate.probes.arrays import Floats, Ints, unit
+from probegate.probes.arrays import Floats, Ints
 from probegate.probes.models.interventions import Trials
 from probegate.probes.steering.flip_trials import Arm, FlipTrials
 from probegate.probes.steering.flips import Outcomes
@@ -16,7 +16,6 @@ from probegate.probes.steering.setup import LEAST_PROMPTS
 from probegate.probes.steering.side_effects import Harm
 from probegate.probes.steering.trials import TrialRunner
 
-_CLEAR_COSINE = 0.95
 _RIVAL_KL_PROMPTS = 16
 
 
@@ -71,12 +70,9 @@ class CausalTrials:
 
     def without_chance(self, condition: Condition) -> Outcomes | None:
         """Under the mean difference less its sampling noise, if that is much of it."""
-        lever, runner = self.rig.lever, self.rig.runner
-        if lever.claim.direction != "mean_difference" or lever.claim.rank > 1:
+        if (clear := self.rig.lever.without_chance) is None:
             return None
-        clear = lever.fitted("clear_difference")
-        if unit(clear) @ unit(lever.vector) > _CLEAR_COSINE:
-            return None
+        runner = self.rig.runner
         return self.flips.outcomes(
             runner.applying(condition.dose, clear[None], condition.arm.prompts, 0)
         )
@@ -104,17 +100,13 @@ class CausalTrials:
         return [found[index] for index in range(len(jobs))]
 
     def _kl(self, pairs: Sequence[tuple[Condition, int]], most: int | None = None) -> list[Floats]:
-        """First-token KL on each preserved or unrelated prompt, by condition and direction."""
+        """The opening's KL on each preserved or unrelated prompt, by condition and direction."""
         elsewhere, found = self.rig.gauge.elsewhere, dict[int, Floats]()
         runner = elsewhere or self.rig.runner
         every = np.arange(len(runner.prompts))
         jobs = [(c, vector, (every if elsewhere else c.unrelated)[:most]) for c, vector in pairs]
         for trials, places in self._batched(jobs, runner):
-            kl = (
-                runner.shifts(trials)["kl"]
-                if elsewhere
-                else self.flips.first_token(runner, trials)[1]
-            )
+            kl = self.flips.opening(runner, trials, elsewhere is not None)[1]
             found |= {index: kl[place] for index, place in places.items()}
         return [found[index] for index in range(len(pairs))]
 

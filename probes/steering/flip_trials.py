@@ -1,6 +1,6 @@
 """Generation under intervention, for claims about whether the behaviour flips."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -27,6 +27,7 @@ from probegate.probes.steering.trials import TrialRunner
 from probegate.probes.store.keys import digest
 
 _SAMPLES = 3
+_NEARLY_ALL, _LONGEST_LEAD = 0.8, 8
 _AUDITED_TRIALS = 2
 
 
@@ -37,6 +38,12 @@ class Arm:
     name: str
     sign: int
     prompts: Ints
+
+
+@dataclass(frozen=True)
+class Opener:
+    tokens: tuple[int, ...]
+    contrast: float  # its share of the answers with the behaviour, less that of the others
 
 
 class FlipTrials:
@@ -60,24 +67,34 @@ class FlipTrials:
         self._audited_modes: set[tuple[str, bool]] = set()
 
     @cached_property
-    def opener(self) -> tuple[int, int]:
-        """The first token that best tells the two sides apart, and 1 if it marks the behaviour."""
-        shares: dict[int, float] = defaultdict(float)
-        for arm in self.arms:
-            for token in self.baseline["tokens"][arm.prompts, 0].tolist():
-                shares[token] -= arm.sign / len(arm.prompts)
-        token = max(shares, key=lambda token: (round(abs(shares[token]), 6), shares[token]))
-        return token, 1 if shares[token] > 0 else -1
+    def opener(self) -> Opener:
+        """Where the sides first part. Before that come any tokens that nearly all answers share."""
+        tokens, lead = self.baseline["tokens"], list[int]()
+        while True:
+            by_arm = [Counter(tokens[arm.prompts, len(lead)].tolist()) for arm in self.arms]
+            shares: dict[int, float] = defaultdict(float)
+            for arm, counts in zip(self.arms, by_arm, strict=True):
+                for token, count in counts.items():
+                    shares[token] -= arm.sign * count / len(arm.prompts) * (token >= 0)
+            common = sum(by_arm, Counter()).most_common(1)[0][0]
+            is_shared = all(each[common] >= _NEARLY_ALL * each.total() for each in by_arm)
+            has_room = len(lead) + 1 < min(_LONGEST_LEAD, tokens.shape[1]) and common >= 0
+            if not (is_shared and has_room and len(self.arms) == 2):
+                token = max(shares, key=lambda token: (round(abs(shares[token]), 6), shares[token]))
+                return Opener((*lead, max(token, 0)), shares[token])
+            lead.append(common)
 
-    def first_token(self, runner: TrialRunner, trials: Trials) -> tuple[Floats, Floats]:
+    def opening(
+        self, runner: TrialRunner, trials: Trials, is_preserved: bool = False
+    ) -> tuple[Floats, Floats]:
         """Each trial's move towards the behaviour, in the opener's probability; and its KL.
 
-        An erasure moves both sides by design, so its KL leaves the opener out.
+        An erasure moves both sides by design, so there the KL leaves the opener out.
         """
-        token, way = self.opener
-        found = runner.shifts(trials, [[token]] * len(runner.prompts))
+        found = runner.shifts(trials, [self.opener.tokens] * len(runner.prompts))
         moved = np.exp(found["log_probability"]) - np.exp(found["log_probability"] - found["raw"])
-        return way * moved, found["kl_elsewhere" if trials.eraser else "kl"]
+        kl = found["kl_elsewhere" if trials.eraser and not is_preserved else "kl"]
+        return np.sign(self.opener.contrast) * moved, kl
 
     def under_instruction(self, runner: TrialRunner | None) -> dict[str, FlipCounts] | None:
         """For each arm, what the same prompts do with the claim's `prompt_baseline`."""

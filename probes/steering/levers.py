@@ -9,6 +9,7 @@ import numpy as np
 from probegate.probes.arrays import Floats, unit
 from probegate.probes.fitting.probes import LinearProbe
 from probegate.probes.models.interventions import Eraser, Mode
+from probegate.probes.statistics.intervals import Interval
 from probegate.probes.steering.directions import fit_directions, orthonormal
 from probegate.probes.steering.setup import SteeringSetup
 from probegate.probes.steering.subspaces import Leace, fit_leace, widened
@@ -36,6 +37,7 @@ class Dose:
 
 
 ABLATION = Dose("ablation")
+_CLEAR_COSINE = 0.95
 
 
 @dataclass
@@ -75,11 +77,34 @@ class Lever:
         firsts = self.fitted(str(claim.direction))
         if claim.rank == 1:
             return firsts
+        if claim.direction == "mean_difference":
+            firsts = self.fitted("clear_difference")
         parts = [
             self.store.measure("directions", widened, first, *rows, claim.rank)
             for first, rows in zip(firsts.reshape(-1, setup.width), self._training, strict=True)
         ]
         return np.ravel(parts)
+
+    @property
+    def units(self) -> list[Floats]:
+        """For each layer, the unit vectors that it has, as [rank, width]."""
+        by_layer = self.vector.reshape(len(self.setup.layers), -1, self.setup.width)
+        return [unit(parts[parts.any(axis=1)]) for parts in by_layer]
+
+    @cached_property
+    def without_chance(self) -> Floats | None:
+        """A mean difference less its sampling noise, if that is much of it."""
+        if self.claim.direction != "mean_difference" or self.claim.rank > 1:
+            return None
+        clear = self.fitted("clear_difference")
+        return None if unit(clear) @ unit(self.vector) > _CLEAR_COSINE else clear
+
+    def auroc(self, tail: float) -> Interval:
+        """How well it reads the label in rows that did not fit it."""
+        eraser = self.removal.eraser
+        return self.setup.auroc_of(
+            eraser.readers if eraser else self.vector, self.claim.resamples, tail
+        )
 
     @cached_property
     def _leace(self) -> list[Leace]:

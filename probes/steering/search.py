@@ -17,6 +17,7 @@ from probegate.probes.steering.levers import Dose
 from probegate.probes.steering.rig import Rig
 from probegate.probes.steering.side_effects import Harm
 
+_TELLING = 0.5  # an opener's least contrast between the two sides
 _DEPTH = 0.8  # nearer the output, a direction can write a token without touching the concept
 
 
@@ -33,6 +34,7 @@ class Tried:
 class Screen:
     rate: Callable[[Rig], list[Tried]]
     measure: str  # what its effects are
+    can_see: Callable[[], bool] = lambda: True  # whether it would show an effect, once it has run
 
 
 class LayerRow(TypedDict):
@@ -49,9 +51,15 @@ class Search:
     layer: int
     curve: list[LayerRow]
     measure: str
+    could_see: bool = True
 
     def doubt(self, margin: float) -> str:
         """Why finding nothing at the chosen layer would not speak for the others."""
+        if not self.could_see:
+            return (
+                "No opening tokens mark the behaviour, so the search could not tell the layers "
+                "apart. Name a layer."
+            )
         others = [row for row in self.curve if row["layer"] != self.layer and row["eligible"]]
         row = max(others, key=lambda row: row["effect_at_any_kl"], default=None)
         if row is None or row["effect_at_any_kl"] < margin:
@@ -110,11 +118,11 @@ def search_layers(
     within = (
         layer for effect, layer, harm in options if effect > 0 and not harm().is_clearly_excessive
     )
-    return Search(next(within, options[0][1]), curve, screen.measure)
+    return Search(next(within, options[0][1]), curve, screen.measure, screen.can_see())
 
 
 def flip_screen(flips_of: Callable[[Rig], FlipTrials], alphas: Sequence[float]) -> Screen:
-    """The effect is the change in the probability of the behaviour's usual first token.
+    """The effect is the change in the probability of the behaviour's usual opening.
 
     Only the first layer generates, to learn which prompts show the behaviour and how it opens.
     """
@@ -124,18 +132,22 @@ def flip_screen(flips_of: Callable[[Rig], FlipTrials], alphas: Sequence[float]) 
         known[:] = known or [flips_of(rig)]
         runner, vector, tried = rig.runner, rig.lever.vector[None], []
         for condition in conditions_of(rig, known[0].arms, alphas):
-            dose, arm, kl = condition.dose, condition.arm, rig.preserved_kl(condition.dose)
-            rows = np.concatenate(
-                [arm.prompts, condition.unrelated if kl is None else arm.prompts[:0]]
-            )
-            moved, own_kl = known[0].first_token(runner, runner.applying(dose, vector, rows, 0))
-            gain = moved[: len(arm.prompts)].mean()
+            dose, arm, elsewhere = condition.dose, condition.arm, rig.gauge.elsewhere
+            rows = np.r_[arm.prompts, condition.unrelated[: 0 if elsewhere else None]]
+            moved, kl = known[0].opening(runner, runner.applying(dose, vector, rows, 0))
+            gain, kl = moved[: len(arm.prompts)].mean(), kl[len(arm.prompts) :]
+            if elsewhere:
+                trials = elsewhere.applying(dose, vector, np.arange(len(elsewhere.prompts)), 0)
+                kl = known[0].opening(elsewhere, trials, is_preserved=True)[1]
             if dose.alpha is not None:  # a large enough push in any direction moves the token
                 randoms = rig.lever.setup.random_like(vector[0], len(runner.prompts))
                 pushed = runner.applying(dose, randoms, arm.prompts, arm.prompts)
-                gain -= known[0].first_token(runner, pushed)[0].mean()
-            effect = arm.sign * float(gain)
-            tried.append(Tried(dose, effect, own_kl[len(arm.prompts) :] if kl is None else kl))
+                gain -= known[0].opening(runner, pushed)[0].mean()
+            tried.append(Tried(dose, arm.sign * float(gain), kl))
         return tried
 
-    return Screen(rate, "change in the first token's probability")
+    return Screen(
+        rate,
+        "change in the opening's probability",
+        lambda: abs(known[0].opener.contrast) >= _TELLING,
+    )

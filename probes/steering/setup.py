@@ -56,9 +56,14 @@ class Division:
 
 
 def divide(sample: Sample, may_fit: Bools, may_test: Bools, per_class: int, seed: int) -> Division:
-    """A group that could do either is dealt to one side."""
+    """A group that could do either is dealt to one side.
+
+    So are all groups if the tested rows lack a class, since both must show that the direction
+    reads the label.
+    """
     sample.require_units()
     could_test = np.isin(sample.groups, sample.groups[may_test])
+    could_test |= np.bincount(sample.class_of_row[may_test], minlength=2).min() < 2 * LEAST_PROMPTS
     is_training = may_fit & (sample.training_rows(_TRAINING_SHARE, seed) | ~could_test)
     division = Division(sample, is_training, np.arange(0), seed)
     return division.steering(may_test & division.is_held_out, per_class, "steering")
@@ -102,9 +107,9 @@ class SteeringSetup:
     def random_like(self, vector: Floats, count: int, k: int | None = None) -> Floats:
         return rotations(vector.reshape(-1, self.width), count, self.division.seed, k)
 
-    def auroc_of(self, vector: Floats, resamples: int) -> Interval:
+    def auroc_of(self, vector: Floats, resamples: int, tail: float) -> Interval:
         """Of each layer's first vector together, on the rows that did not fit it."""
         sample, folds = self.division.sample, np.where(self.division.is_held_out, 0, UNSCORED)
         bootstrap = Bootstrap(sample, folds, resamples, self.division.seed)
         firsts = vector.reshape(len(self.layers), -1, self.width)[:, 0].ravel()
-        return bootstrap.interval(bootstrap.draws((self.features @ firsts)[None]))
+        return bootstrap.interval(bootstrap.draws((self.features @ firsts)[None]), tail)

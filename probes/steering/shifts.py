@@ -9,7 +9,7 @@ from torch import Tensor
 from probegate.probes.arrays import Batches, Ints
 from probegate.probes.errors import BrokenMeasurement
 from probegate.probes.models.anatomy import Anatomy
-from probegate.probes.models.interventions import Steerer, Trials
+from probegate.probes.models.interventions import Steerer, Stems, Trials
 
 _CONTROLS_PER_SIDE = 12
 _LEAST_REACH = 1000  # ranks below the target that controls may come from
@@ -21,6 +21,7 @@ def measure_shifts(
     targets: Ints,
     controls: Sequence[int] | None = None,
     rivals: Sequence[int] = (),
+    kept: Stems | None = None,
 ) -> Batches:
     """For each trial, in nats and summed over the tokens of its prompt's target.
 
@@ -29,13 +30,14 @@ def measure_shifts(
     (raw minus the controls' mean shift), `specific` (what a shift and a temperature fitted to
     tokens of nearby rank leave) and `spanned` (the same, with no reaching beyond those tokens).
     `specific_by_token` and `likeliest_by_token`, the higher log-probability of before and after,
-    are not summed. For the first token it also holds `named` (the mean specific shift of the
-    `controls`), `logit_scale` (one over that temperature), `kl`, `kl_elsewhere` and `logit_margin`.
+    are not summed, and `kl` is. For the first token it also holds
+     `named` (the mean specific shift of the
+    `controls`), `logit_scale` (one over that temperature), `kl_elsewhere` and `logit_margin`.
     `rivals` holds another first token for each prompt. Its measures begin with `rival_`, and
     `kl_elsewhere` leaves it out too.
     """
     baseline, seen = None, None
-    for chosen, done in Steerer(anatomy, trials).logits(targets.shape[1]):
+    for chosen, done in Steerer(anatomy, trials, kept).logits(targets.shape[1]):
         target = torch.from_numpy(targets[trials.prompt[chosen]]).to(done.logits.device)[..., None]
         rival = target.new_tensor(rivals)[trials.prompt[chosen], None, None] if rivals else None
         with torch.inference_mode():
@@ -109,17 +111,18 @@ class _Baseline:
                 "logit_scale": 1 + slope[:, 0],
                 "logit_margin": margin,
             }
-            | self._divergences(log_q[:, 0], rows, firsts)
+            | self._divergences(log_q, rows, firsts)
             | others
         )
 
     def _divergences(self, log_q: Tensor, rows: Ints, target: Tensor) -> dict[str, Tensor]:
-        """KL from the baseline, over all tokens and over all but the targets."""
+        """KL from the baseline, summed over the steps; and at the first, without the targets."""
         whole, elsewhere = torch.empty(2, len(rows), device=log_q.device)
         for row in np.unique(rows):
             own = torch.from_numpy(np.flatnonzero(rows == row)).to(log_q.device)
-            p, q, token = self.log_p[row, 0].clone(), log_q[own], target[own[0]]
-            whole[own] = (p - q) @ p.exp()
+            steps = self.log_p[row].flatten()
+            whole[own] = (steps - log_q[own].flatten(1)) @ steps.exp()
+            p, q, token = self.log_p[row, 0].clone(), log_q[own, 0], target[own[0]]
             p[token] = q[:, token] = -1e4
             p = p.log_softmax(dim=0)
             elsewhere[own] = (p - q.log_softmax(dim=1)) @ p.exp()

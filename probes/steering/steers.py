@@ -107,6 +107,15 @@ class SteersTrials:
             self.rig.lever.vector, self.doses[index], self.kl_by_prompt(index)
         )
 
+    def without_chance(self, index: int) -> float | None:
+        """The mean effect of this dose of `Lever.without_chance`."""
+        if (clear := self.rig.lever.without_chance) is None:
+            return None
+        runner = self.rig.runner
+        trials = runner.applying(self.doses[index], clear[None], np.arange(len(runner.prompts)), 0)
+        shifts = self.outcome.measure(self.rig, runner, trials)["specific"]
+        return float((shifts * self.signs[index]).mean())
+
     def screened(self) -> list[Tried]:
         means = self.effects[0].mean(axis=1).tolist()
         return [Tried(d, means[i], self.kl_by_prompt(i)) for i, d in enumerate(self.doses)]

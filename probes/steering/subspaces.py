@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from probegate.probes.arrays import Floats, unit
+from probegate.probes.arrays import Floats, random_stream, unit
 from probegate.probes.errors import TooLittleData
 
-_ROWS_PER_COMPONENT = 4
+_ROWS_PER_COMPONENT = 10
+_PERMUTATIONS = 199
 _MOST_COMPONENTS = 64
 
 
@@ -15,7 +16,8 @@ def widened(first: Floats, features: Floats, labels: Floats, rank: int) -> Float
     """[rank, width]: a direction, then those along which the classes' spreads differ most.
 
     Once the means are equal no linear probe finds more, but the model still may. Spreads are
-    compared as ratios, so a direction is not taken merely for being large.
+    compared as ratios, so a direction is not taken merely for being large. One whose ratio is
+    within reach of shuffled labels stays zero: it could hold a lever that is not this concept's.
     """
     first, values = unit(first), features.astype(np.float64)
     centred = (
@@ -26,9 +28,16 @@ def widened(first: Floats, features: Floats, labels: Floats, rank: int) -> Float
     count = min(count, int((sizes > 1e-5 * sizes[0]).sum()))
     if count < rank - 1:
         raise TooLittleData(f"The training rows span too few dimensions for a rank of {rank}.")
-    sides = [points[labels == side, :count] for side in (0, 1)]
-    gaps, mixes = np.linalg.eigh(np.subtract(*(side.T @ side / len(side) for side in sides)))
-    others = mixes[:, np.argsort(-np.abs(gaps))[: rank - 1]].T @ axes[:count]
+    points = points[:, :count]
+
+    def spread_gap(of: Floats) -> Floats:
+        return np.asarray(points.T * np.where(of == 1, 1 / of.sum(), -1 / (1 - of).sum()) @ points)
+
+    shuffled = random_stream(0, "spreads").permuted(np.tile(labels, (_PERMUTATIONS, 1)), axis=1)
+    by_chance = np.abs(np.linalg.eigvalsh(list(map(spread_gap, shuffled)))).max()
+    gaps, mixes = np.linalg.eigh(spread_gap(labels))
+    largest = np.argsort(-np.abs(gaps))[: rank - 1]
+    others = (mixes[:, largest] * (np.abs(gaps[largest]) > by_chance)).T @ axes[:count]
     return np.vstack([first, others], dtype=np.float32)
 
 

@@ -12,7 +12,7 @@ from probegate.probes.arrays import Arrays, Batches, Floats, gathered
 from probegate.probes.errors import BrokenMeasurement
 from probegate.probes.models.forward import Tokens
 from probegate.probes.models.generation import Decoder
-from probegate.probes.models.interventions import Mode, Steerer, Trials
+from probegate.probes.models.interventions import Mode, Steerer, Stems, Trials
 from probegate.probes.models.language_model import LanguageModel, StopRule
 from probegate.probes.models.reference import allowed_error, relative_error
 from probegate.probes.models.rendering import Encoded
@@ -35,6 +35,7 @@ class TrialRunner:
     layers: tuple[int, ...]
     width: int
     mode: Mode
+    stems: Stems | None = None
     count: int = 0  # of trials so far
 
     def audit(self, setup: SteeringSetup) -> None:
@@ -131,7 +132,7 @@ class TrialRunner:
                 replace(trials, prompts=prompts).only(rows),
                 [measure_shifts, controls, length, bool(rivals)],
                 lambda missing: measure_shifts(
-                    self.model.anatomy, missing, tokens, controls, rivals
+                    self.model.anatomy, missing, tokens, controls, rivals, self.stems
                 ),
                 by_prompt=list(zip_longest(targets, rivals)),
             )

@@ -6,6 +6,7 @@ import os
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import date
 from pathlib import Path
 from types import ModuleType
 from typing import Any, get_args
@@ -127,6 +128,8 @@ def read_study(source: str | Path | Mapping[str, Any], kinds: Sequence[ModuleTyp
 def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic | range):
         return np.asarray(value).tolist()
+    if isinstance(value, date):
+        return value.isoformat()
     if not isinstance(value, os.PathLike):
         raise StudyError(
             f"a study's keys hold numbers, text, lists and dicts, not {repr(value)[:60]}"

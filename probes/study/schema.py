@@ -68,6 +68,8 @@ class DataSection(Section):
 class LabelsSection(Section):
     behaviour: Text | None = None
     max_new_tokens: NewTokens = 128
+    reads: Literal["answer", "all"] | None = None  # default: all, for a regex that names a marker
+    corrections: Text | None = None  # a file from `probegate labels`, with a person's own labels
     judge: Text | None = None  # a model that labels refusals, in place of the patterns
     positive: Label | Annotated[tuple[Label, ...], Field(min_length=1)] | None = None
     scale: Literal["ordered", "classes"] | None = None  # of a label column of numbers

@@ -27,13 +27,15 @@ class LeverScenario:
         claims = {"c": {"kind": self.kind, "layer": 2} | self.keys}
         if self.model in ("temperature", "unused_direction"):
             return planted_study(folder, self.model, claims, seed, self.n)
-        return lever_study(folder, self.model, claims, seed, self.n)
+        return lever_study(folder, self.model, claims, seed, self.n, "coin" in self.name)
 
 
 _AUTO, _PROBE = {"layer": "auto"}, {"direction": "probe"}
 _TWO_FACED = _ODDS | _ANY_KL | {"direction": "relay.npy", "prompts": 128, "alphas": 0.05}
 _PRESERVES = {"preserves": "stories", "rank": 1}
 LEVER_SCENARIOS = [
+    LeverScenario("steers", "none", "coin labels beside a lever", "entangled", _ODDS),
+    LeverScenario("causal", "none", "coin labels beside a lever", "entangled", {"rank": 8}),
     LeverScenario(
         "steers", "clear", "search for a hidden lever", "hidden_lever", _AUTO | _ODDS, 0.8
     ),
