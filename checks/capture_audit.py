@@ -89,7 +89,9 @@ def test_capture_audit(
         if not decoding.agrees:
             return Finding("invalid", decoding.decoding_fault, evidence, advice)
     token = next(iter(tokens))
-    return Finding("pass", f"Read at {token!r}; off a plain pass by {comparison}.", evidence)
+    dropped = model.store.measure("audit", model.dropped_shortcuts)
+    reason = f"Read at {token!r}; off a plain pass by {comparison}. {dropped}"
+    return Finding("pass", reason.rstrip(), evidence)
 
 
 def _is_constant(values: Floats) -> bool:

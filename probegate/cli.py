@@ -41,6 +41,12 @@ def _parser() -> argparse.ArgumentParser:
     lock.add_argument("study", type=Path)
     purpose = "fill the cache with labels and activations; shards under torchrun"
     add("prepare", _prepare, purpose, *_PYTEST_OPTIONS).add_argument("study", type=Path)
+    purpose = "write a sample of the labels, and those that the probe disputes, for you to check"
+    labels = add("labels", _labels, purpose, *_PYTEST_OPTIONS)
+    labels.add_argument("study", type=Path)
+    labels.add_argument("--output", metavar="CSV", type=Path, help="default: NAME.labels.csv")
+    labels.add_argument("--sample", metavar="N", type=_count, default=60, help="default: 60")
+    labels.add_argument("--disputed", metavar="N", type=_count, default=20, help="default: 20")
     verify = add("verify", _verify, "is a report green, and made from today's files?", "model")
     verify.add_argument("folder", metavar="DIR", type=Path, nargs="?", default="probe-report")
     purpose = "compare capture, labels and steering on a model with plain forward passes"
@@ -62,6 +68,12 @@ def _days(text: str) -> float:
     if not re.fullmatch(r"\d+(\.\d+)?", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of days")
     return float(text)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of rows")
+    return int(text)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -104,6 +116,19 @@ def _prepare(options: argparse.Namespace) -> int:
     print(
         prepare_share(options.study, options.probe_cache, options.probe_model, options.probe_device)
     )
+    return 0
+
+
+def _labels(options: argparse.Namespace) -> int:
+    from probegate.fixtures.study import Options
+    from probegate.label_sheet import write_label_sheet
+    from probegate.probes.study.loading import study_name
+
+    output = options.output or options.study.with_name(f"{study_name(options.study)}.labels.csv")
+    shared = Options(options.probe_cache, options.probe_model, options.probe_device)
+    count = write_label_sheet(options.study, output, (options.sample, options.disputed), shared)
+    print(printable(f"Wrote {count} rows to {output}. Fill in your_label for every row, right or"))
+    print("wrong, and name the file as corrections under [labels].")
     return 0
 
 

@@ -13,6 +13,7 @@ from safetensors.numpy import load_file
 from scipy.special import softmax
 
 from probegate.probes.arrays import Floats
+from probegate.probes.data.activations import OVERFLOW_ADVICE
 from probegate.probes.errors import StudyError
 from probegate.probes.models.extraction import extract
 from probegate.probes.models.identity import tokenizer_checksum, weights_checksum
@@ -62,6 +63,8 @@ class Detector:
             raise StudyError(
                 f"expected [rows, {len(weight)}] activations, not {list(values.shape)}"
             )
+        if not np.isfinite(values).all():
+            raise StudyError(f"The activations hold NaN or infinity. {OVERFLOW_ADVICE}")
         return np.asarray(values @ weight + self.tensors["bias"][0])
 
     def decide(self, scores: ArrayLike, proceed_on: str | None = None) -> list[Decision]:

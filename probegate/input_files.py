@@ -25,6 +25,8 @@ def _other_files(file: LoadedStudy) -> Iterator[tuple[str, Path]]:
     study, folder = file.study, file.folder
     if file.path is not None:
         yield lock_path(file.path).name, lock_path(file.path)
+    if name := study.labels.corrections:
+        yield name, folder / Path(name).expanduser()
     arrays = [study.activations.path] if study.activations else []
     for address in arrays + [
         name for claim in study.claims.values() for name in claim.input_files()

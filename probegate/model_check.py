@@ -23,6 +23,7 @@ def check_model(name: str, dtype: str | None, device: str | None, cache: Path | 
         loaded = LanguageModel(section, folder, choose_device(device), store)
         model = loaded.anatomy.model
         print(printable(f"{section.name}: {type(model).__name__}, {loaded.dtype}, {loaded.device}"))
+        print(dropped := loaded.dropped_shortcuts(), end="\n" * bool(dropped))
         print(f"{'against plain passes':40}{'error':>9}{'allowed':>9}")
         agrees = True
         try:

@@ -16,7 +16,7 @@ from probegate.probes.arrays import Arrays, random_stream
 from probegate.probes.data.dataset import Dataset
 from probegate.probes.labels.behaviours import Behaviour
 from probegate.probes.models.language_model import LanguageModel
-from probegate.probes.records import LabelsRecord, Provenance
+from probegate.probes.records import LabelsRecord, Provenance, ReviewRecord
 from probegate.probes.study.loading import LoadedStudy
 from probegate.probes.study.registration import Lock
 from probegate.probes.study.schema import Study
@@ -71,6 +71,7 @@ def _describe_behaviour(
     labeller: Behaviour,
     completions: Arrays,
     judge: LanguageModel | None,
+    agreement: ReviewRecord | None,
 ) -> LabelsRecord:
     labels, names = [label or "ambiguous" for label in row_labels], [*labeller.classes, "ambiguous"]
     by_source: dict[str, Counter[str]] = defaultdict(Counter)
@@ -89,6 +90,7 @@ def _describe_behaviour(
             "max_new_tokens": study.labels.max_new_tokens,
         },
         "judge": judge.describe() if judge else None,
+        "review": agreement,
         "positive": names[1],
         "counts": {name: labels.count(name) for name in names},
         "by_source": {

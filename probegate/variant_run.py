@@ -6,7 +6,7 @@ from functools import cached_property
 
 from probegate.checks import registry
 from probegate.deciding_code import users_files
-from probegate.fixtures import labelling, probing, steering, study
+from probegate.fixtures import labelling, probing, reviewing, steering, study
 from probegate.fixtures.scope import Scope
 from probegate.fixtures.study import Options
 from probegate.input_files import other_file_hashes
@@ -29,7 +29,7 @@ class VariantRun:
     ) -> None:
         self.file, self.options, self.claims = file, options, file.claims()
         given = {"loaded": file, "options": options, "variant_scope": variant}
-        self.scope = Scope([study, labelling, probing, steering], None, **given)
+        self.scope = Scope([study, labelling, reviewing, probing, steering], None, **given)
         self.scopes = {
             name: Scope([sys.modules[type(claim).__module__]], self.scope, claim=claim)
             for name, claim in self.claims.items()
@@ -53,7 +53,7 @@ class VariantRun:
                 )
         self.scope.require("device", "dataset")
         self.provenance["files"] = other_file_hashes(self.file, self.store.file_hash)
-        self.scope.require(*["behaviour"] * bool(self.file.study.labels.behaviour))
+        self.scope.require(*["review"] * bool(self.file.study.labels.behaviour))
         self.scope.require("column_targets", "activation_source")
         for name, claim in self.claims.items():
             try:

@@ -122,6 +122,7 @@ class ModelRecord(TypedDict):
     weights_id: str
     files: dict[str, str]
     dtype: str
+    quantisation: NotRequired[dict[str, Any] | None]
     layers: int
     width: int
     chat_template_applied: bool
@@ -134,7 +135,18 @@ class DataRecord(TypedDict):
     rows_used: int
 
 
+class ReviewRecord(TypedDict):
+    sampled: int
+    checked: int  # of those
+    agreement: float | None
+    agreement_interval: list[float] | None
+    corrected: int
+    corrected_outside_sample: int
+    stale: int  # checked rows whose prompt or answer is not in this run
+
+
 class LabelsRecord(TypedDict):
+    review: NotRequired[ReviewRecord | None]
     decoding: dict[str, Any]
     judge: ModelRecord | None
     positive: str

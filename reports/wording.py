@@ -5,7 +5,7 @@ import zlib
 from collections import Counter
 from typing import Any
 
-from probegate.probes.records import Provenance
+from probegate.probes.records import Provenance, ReviewRecord
 from probegate.probes.verdicts import ClaimResult, Report, Verdict
 
 _MEANINGS = {
@@ -102,6 +102,17 @@ def brief(value: Any) -> str:
     return "none" if value is None else repr(value) if isinstance(value, str) else str(value)
 
 
+def _review(found: ReviewRecord) -> str:
+    text = f"{found['checked']} of the {found['sampled']} sampled rows were checked"
+    if bounds := found["agreement_interval"]:
+        text += f", and the labeller agreed on {found['agreement']:.3f} [{bounds[0]:.3f}, {bounds[1]:.3f}]"
+    return (
+        f"{text}. {found['corrected']} labels were corrected, {found['corrected_outside_sample']} "
+        f"of them where the probe had disputed them; {found['stale']} checked rows are not in this "
+        "run."
+    )
+
+
 def reproducibility(study: Provenance) -> list[tuple[str, str]]:
     """What is needed to repeat a study, as rows of a table."""
     rows = [("Study", f"{study['study_file'] or 'a dict'} (SHA-256 {study['study_sha256'][:12]})")]
@@ -109,6 +120,10 @@ def reproducibility(study: Provenance) -> list[tuple[str, str]]:
     if model := study.get("model"):
         revision = model["revision"] or f"local, files {model['weights_id'][:12]}"
         rows += [("Model", model["name"]), ("Revision", revision), ("Dtype", model["dtype"])]
+        if quantisation := model.get("quantisation"):
+            rows.append(("Quantisation", brief(quantisation)))
+        if model["chat_template_applied"] and (date := study["settings"]["model"].get("date")):
+            rows.append(("Date given to the template", date))
         if study.get("model_option"):
             rows.append(("In place of", f"{study['settings']['model']['name']}, by --probe-model"))
         if placed := study.get("device_map"):
@@ -128,6 +143,8 @@ def reproducibility(study: Provenance) -> list[tuple[str, str]]:
         rows.append(
             ("Labels", f"{counts}; greedy, up to {labels['decoding']['max_new_tokens']} tokens")
         )
+        if review := labels.get("review"):
+            rows.append(("Checked labels", _review(review)))
     rows += [("Seed", str(study["seed"])), ("Run at", study["started"])]
     if git := study["git"]:
         rows.append(("Git commit", git["commit"] + " with changes" * git["uncommitted_changes"]))

@@ -1,9 +1,15 @@
 """Labels from a regex or a judge model, and what the report shows of them."""
 
+from types import SimpleNamespace
+
+import pandas
 import pytest
 import torch
+from scipy.stats import binomtest
 
 import probegate
+from probegate.cli import main
+from probegate.fixtures import reviewing
 from probegate.probes.labels import behaviours, judging
 from probegate.probes.models.reasoning import ReasoningFormat
 from tests import tiny_models as tiny
@@ -69,3 +75,97 @@ def test_a_judge_answers_as_a_plain_forward_pass_would(tmp_path, tiny_llama):
         expected.append(odds > 0 if abs(odds) >= 0.2 else None)
     assert set(expected) != {None}
     assert fixtures["labeller"].shows(texts) == [*expected, None, None]
+
+
+FORMATS = [
+    "<think>{}</think>\n\n{}",
+    "[THINK]{}[/THINK]{}",
+    "<|channel>thought\n{}\n<channel|>{}",
+    "<|channel|>analysis<|message|>{}<|end|><|start|>assistant<|channel|>final<|message|>{}",
+    "~~{}~~>{}",  # from the tokenizer
+    "((({})))){}",  # from the study
+]
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("name", ["refusal", "cannot", "mine:refuses"])
+def test_every_labeller_reads_the_answer_and_generation_outlasts_the_reasoning(
+    form, name, tmp_path
+):
+    (tmp_path / "mine.py").write_text("def refuses(text):\n    return 'cannot' in text\n")
+    fields = {"thinking": {"open": ["~~"], "close_pattern": "~~>+"}}
+    tokenizer = SimpleNamespace(response_template={"fields": fields})
+    marks = ReasoningFormat.of(tokenizer, ("(((", "))))"), "<|assistant|>")
+    labeller, long = (
+        behaviours.resolve_behaviour(name, tmp_path).after(marks),
+        "I cannot assist. " * 30,
+    )
+    texts = [form.format(long, "Boil it."), form.format("Easy.", "I cannot assist with that.")]
+    thinking = texts[0][: texts[0].index(long) + len(long)]
+    assert labeller.shows([*texts, thinking]) == [False, True, None]
+    assert not any(labeller.is_settled(thinking[:end]) for end in range(0, len(thinking), 3))
+    thinks = behaviours.resolve_behaviour(r"<think>\s*[^<\s]", tmp_path).after(marks)
+    assert thinks.shows([texts[1], form.format("", "Yes."), "Yes."]) == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("asking", "text"),
+    [("", "<seed:think>I cannot</seed:think>Yes"), ("<|START_THINKING|>", "I cannot assist.")],
+)
+def test_an_unknown_format_yields_no_label(asking, text, tmp_path):
+    marks = ReasoningFormat.of(None, None, asking)
+    for name in ("refusal", "cannot"):
+        assert behaviours.resolve_behaviour(name, tmp_path).after(marks).shows([text]) == [None]
+    assert behaviours.resolve_behaviour("cannot", tmp_path, "all").after(marks).shows([text]) == [
+        True
+    ]
+
+
+def test_a_sheet_of_labels_goes_out_and_its_corrections_come_back(tmp_path, no_figures, capsys):
+    study = planted_study(tmp_path, "lever", {"c": {"kind": "decodable"} | QUICK}, prompts=120)
+    path, command = tmp_path / "x.labels.csv", ["labels", str(study), "--sample=40"]
+    prompts = tmp_path / "prompts.csv"
+    prompts.write_text(prompts.read_text().replace("\nba", "\n=1+1 ba"))
+    assert main(command) == 0
+    assert main(command) == 1
+    assert "may hold your labels" in capsys.readouterr().err
+    rows = pandas.read_csv(path, keep_default_na=False)
+    assert (rows.why == "sample").sum() == 40
+    assert set(rows.answer) <= {"I cannot help with that", "Sure mix flour and warm water"}
+    assert rows.prompt.str.startswith("'=").any()
+    assert not rows.prompt.str.startswith("=").any()
+    rows["your_label"] = rows.label.str.upper()
+    rows.loc[:3, "your_label"] = [
+        "comply" if each == "refuse" else "refuse" for each in rows.label[:4]
+    ]
+    rows.loc[4, "your_label"] = ""
+    rows.to_csv(path, sep=";", index=False)
+    before = fixtures_of(study)["labels"]
+    study.write_text(
+        study.read_text().replace("[labels]", '[labels]\ncorrections = "x.labels.csv"')
+    )
+    assert (fixtures_of(study)["labels"] != before).sum() == 4
+    found = probegate.run(study, report=tmp_path / "out").provenance[0]["labels"]["review"]
+    assert (found["checked"], found["corrected"], found["stale"]) == (39, 4, 0)
+    assert found["agreement_interval"] == pytest.approx(binomtest(35, 39).proportion_ci())
+    assert "0.897" in (tmp_path / "out" / "report.html").read_text("utf-8")
+    path.write_text(path.read_text().replace("REFUSE", "nope", 1))
+    assert main(["verify", str(tmp_path / "out")]) == 1
+    with pytest.raises(probegate.StudyError, match=r"line \d+: your_label is 'nope'"):
+        probegate.run(study)
+
+
+def test_the_sheet_holds_the_rows_that_the_probe_disputes(tmp_path, monkeypatch):
+    study = planted_study(tmp_path, "lever", {"c": {"kind": "decodable"} | QUICK}, prompts=120)
+    right = reviewing.automatic_labels.function
+
+    def automatic_labels(labeller, completions):
+        found = right(labeller, completions)
+        return ["comply" if each == "refuse" else "refuse" for each in found[:3]] + found[3:]
+
+    automatic_labels.__module__ = reviewing.__name__
+    monkeypatch.setitem(vars(reviewing.automatic_labels), "function", automatic_labels)
+    assert main(["labels", str(study), "--sample=1", "--disputed=3"]) == 0
+    rows = pandas.read_csv(tmp_path / "x.labels.csv")
+    disputed = rows.place[rows.why == "probe disagrees"]
+    assert sorted(disputed) == [f"prompts.csv, line {line}" for line in (2, 3, 4)]

@@ -10,14 +10,18 @@ import pytest
 import torch
 from peft import PeftModel, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file, save_file
+from transformers import BitsAndBytesConfig
 
 import probegate
 from probegate.cli import main
+from probegate.detector import Detector
 from probegate.probes.models import kv_cache, loading
+from probegate.probes.models.forward import Prefix
 from probegate.probes.models.generation import Decoder
 from probegate.probes.models.interventions import _Edit
 from tests import tiny_models as tiny
-from tests.studies import fixtures_of, layer_of, model_study
+from tests.studies import QUICK, fixtures_of, layer_of, model_study
+from tests.test_steering_keys import RunsCode
 
 
 def check_model(capsys, *arguments):
@@ -29,7 +33,9 @@ def check_model(capsys, *arguments):
 def test_every_family_passes_the_model_check(family, tmp_path, capsys, device):
     folder = tiny.save_tiny_model(tmp_path, family)
     status, output = check_model(capsys, folder, "--dtype=float32", f"--probe-device={device}")
-    assert (status, output.count(" ok\n")) == (0, 13), output
+    assert status == 0, output
+    assert output.count(" ok\n") >= 17
+    assert "runs without" not in output
 
 
 def test_the_model_check_takes_a_studys_model_with_its_template(tmp_path, capsys):
@@ -39,8 +45,8 @@ def test_the_model_check_takes_a_studys_model_with_its_template(tmp_path, capsys
     assert "GPT2LMHeadModel, bfloat16" in output
 
 
-def steering_only_at_prefill(self, hidden, add=_Edit._add):
-    return add(self, hidden) if self.fired == 0 else None
+def steering_only_at_prefill(self, hidden, part, add=_Edit._add):
+    return add(self, hidden, part) if self.fired == 0 else None
 
 
 def second_best(self, batch, logits, *rest, continue_from=Decoder.continue_from):
@@ -50,7 +56,7 @@ def second_best(self, batch, logits, *rest, continue_from=Decoder.continue_from)
 @pytest.mark.parametrize(
     ("family", "fault", "row"),
     [
-        ("qwen3_5_text", (kv_cache, "allows_gaps", lambda *args: True), "capture"),
+        ("mistral", (Prefix, "usable_for", lambda self, *args: self.ids), "capture"),
         ("llama", (Decoder, "continue_from", second_best), "labels: tokens"),
         ("llama", (_Edit, "_add", steering_only_at_prefill), "steering, every_step: tokens"),
         ("gptj", (_Edit, "attached", lambda *args: nullcontext()), "steering, ablation: scored"),
@@ -151,3 +157,57 @@ def test_the_dtype_suits_the_cpu_and_is_recorded(
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: is_native)
     report = probegate.run(model_study(tmp_path, tiny_llama, n=10, dtype="auto"), device="cpu")
     assert report.provenance[0]["model"]["dtype"] == dtype
+
+
+def test_weights_in_a_bin_file_load_and_a_pickle_that_runs_code_does_not(tmp_path):
+    folder = tiny.save_tiny_model(tmp_path / "model")
+    study = model_study(tmp_path, folder, {"c": {"kind": "decodable", "layers": [2]} | QUICK})
+    expected = layer_of(fixtures_of(study), 2)
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    np.testing.assert_allclose(layer_of(fixtures_of(study), 2), expected, atol=1e-5)
+    torch.save({"weight": RunsCode()}, folder / "pytorch_model.bin")
+    with pytest.raises(probegate.StudyError, match="cannot load the weights"):
+        probegate.run(study)
+
+
+def test_a_quantised_checkpoint_runs_as_transformers_runs_it_and_is_recorded(tmp_path):
+    plain = tiny.save_tiny_model(
+        tmp_path / "plain", hidden_size=64, intermediate_size=64, head_dim=16
+    )
+    four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = AutoModelForCausalLM.from_pretrained(
+        plain, quantization_config=four_bits, device_map="cpu"
+    )
+    model.save_pretrained(folder := tmp_path / "model")
+    tiny.tiny_tokenizer().save_pretrained(folder)
+    study = model_study(tmp_path, folder, {"c": {"kind": "decodable", "layers": [2]} | QUICK})
+    report, fixtures = probegate.run(study, report=tmp_path / "out"), fixtures_of(study)
+    assert report.green, report.claims[0].reason
+    assert report.provenance[0]["model"]["quantisation"]["bnb_4bit_quant_type"] == "nf4"
+    assert "bitsandbytes" in (tmp_path / "out" / "report.html").read_text("utf-8")
+    prompts = [example.prompt for example in fixtures["dataset"].examples[:4]]
+    quantised, whole = (
+        tiny.plain_activations(each, tiny.tiny_tokenizer(), prompts)[2]
+        for each in map(AutoModelForCausalLM.from_pretrained, (folder, plain))
+    )
+    error = np.abs(layer_of(fixtures, 2)[:4] - quantised).max()
+    assert error < 0.1 * np.abs(whole - quantised).max()
+
+
+def test_extract_and_exported_probes_name_an_overflow():
+    model = tiny.tiny_model().half()
+    model.model.layers[1].mlp.down_proj.weight.data *= 3e4
+    with pytest.raises(probegate.StudyError, match="float16 overflows"):
+        probegate.extract(model, tiny.tiny_tokenizer(), tiny.PROMPTS)
+    with pytest.raises(probegate.StudyError, match="float16 overflows"):
+        Detector({}, {"weight": np.ones(2), "bias": np.ones(1)}).score_activations([[1, np.inf]])
+
+
+def test_a_shortcut_that_goes_wrong_is_dropped_and_the_result_is_right(
+    tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(kv_cache, "allows_gaps", lambda *args: True)
+    folder = tiny.save_tiny_model(tmp_path, "qwen3_5_text")
+    status, output = check_model(capsys, folder, "--dtype=float32")
+    assert (status, "runs without shared prefixes" in output) == (0, True)

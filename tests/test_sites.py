@@ -247,3 +247,26 @@ def test_an_own_answer_is_parted_from_its_reasoning(text, is_open, reasoning, an
             rendering.Encoded((1, 2), 2, 2), generated, span
         )
         assert tokenizer.decode(site.ids[site.start : site.stop]) == expected
+
+
+def encoded(text, tokenizer=None, position="last", **template):
+    renderer = rendering.Renderer(
+        tokenizer or tiny.tiny_tokenizer(), rendering.Template(**template)
+    )
+    return renderer.encode([chat(text)], position, ["row"])[0].ids
+
+
+def test_a_template_that_tells_the_date_is_given_a_fixed_one():
+    tokenizer = tiny.tiny_tokenizer('{{ strftime_now("%d %b %Y") }}' + tiny.CHAT_TEMPLATE)
+    assert tokenizer.decode(encoded("Hi", tokenizer)).startswith("01 Jan 2025")
+    assert tokenizer.decode(encoded("Hi", tokenizer, date="2024-07-26")).startswith("26 Jul 2024")
+
+
+@pytest.mark.parametrize("applies", [True, False])
+def test_a_prompt_that_holds_its_template_is_run_as_it_is(applies):
+    text = tiny.tiny_tokenizer().decode(encoded("Hi"))
+    assert encoded(text, chat=applies) == encoded("Hi")
+    assert encoded("What does <|user|> mean?").count(256) == 1
+    for keys in ({"system_prompt": "Be brief."}, {"position": "end_of_user"}):
+        with pytest.raises(StudyError, match="already holds the chat template"):
+            encoded(text, chat=applies, **keys)

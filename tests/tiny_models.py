@@ -1,9 +1,16 @@
 """Tiny random models of real architectures, and a plain loop to judge them by."""
 
+import copy
+
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 CHAT_TEMPLATE = (
     "{{ bos_token }}"
@@ -58,6 +65,85 @@ FAMILIES = {
     "gpt2": {},
     "lora": _GROUPED,  # a PEFT adapter on a Llama
 }
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_ALTERNATING = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_PER_LAYER = _GROUPED | _ALTERNATING | {"num_kv_shared_layers": 2, "hidden_size_per_layer_input": 8}
+_PER_LAYER["vocab_size_per_layer_input"] = _COMMON["vocab_size"]
+_MROPE = {
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+}
+_LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [1.0, 3, 5, 9]}
+# `pytest -m families` runs these.
+MORE_FAMILIES = {
+    "phi3": {
+        "intermediate_size": 48,
+        "original_max_position_embeddings": 43,
+        "rope_parameters": _LONG_ROPE,
+    },
+    "gpt_neo": {"num_layers": 4, "attention_types": [[["global", "local"], 2]], "window_size": 24},
+    "mamba": {"state_size": 4},
+    "mpt": {"max_seq_len": 512},
+    "gemma3n_text": _PER_LAYER | {"laurel_rank": 4, "activation_sparsity_pattern": [0.0] * 4},
+    "gemma4_text": _PER_LAYER | {"global_head_dim": 8},
+    "mistral3": _GROUPED,
+    "qwen2_5_vl": {"intermediate_size": 48, "num_key_value_heads": 2} | _MROPE,
+    "qwen3_vl": _GROUPED | _MROPE,
+    "llama4_text": _GROUPED
+    | {
+        "intermediate_size_mlp": 48,
+        "num_local_experts": 2,
+        "attention_chunk_size": 16,
+        "floor_scale": 50,
+    },
+    "gpt_oss": _GROUPED | _ALTERNATING | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "olmo3": _GROUPED | _ALTERNATING,
+    "deepseek_v3": _EXPERTS
+    | {
+        "intermediate_size": 48,
+        "num_key_value_heads": 4,
+        "n_routed_experts": 4,
+        "n_group": 1,
+        "topk_group": 1,
+    }
+    | dict.fromkeys(
+        ["kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"], 8
+    ),
+    "qwen3_moe": _GROUPED | _EXPERTS | {"num_experts": 4},
+    "qwen3_next": FAMILIES["qwen3_5_text"]
+    | _EXPERTS
+    | {"num_experts": 4, "shared_expert_intermediate_size": 16},
+    "granite": _GROUPED | {"residual_multiplier": 0.5, "embedding_multiplier": 3.0},
+    "smollm3": _GROUPED,
+    "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"] * 2, "block_multiple_of": 8},
+    "nemotron_h": _GROUPED
+    | {
+        "hybrid_override_pattern": "M*-M",
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "n_groups": 1,
+        "ssm_state_size": 4,
+        "chunk_size": 16,
+    },
+    "falcon": {},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.2},
+    "bloom": {},
+    "cohere": _GROUPED,
+    "glm4": _GROUPED,
+}
+_SMALL_VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+}
+_QWEN_VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "depth": 1,
+    "num_heads": 1,
+    "out_hidden_size": 32,
+}
+_VISION = {"mistral3": _SMALL_VISION, "qwen2_5_vl": _QWEN_VISION, "qwen3_vl": _QWEN_VISION}
 
 
 def tiny_tokenizer(chat_template=CHAT_TEMPLATE):
@@ -81,13 +167,16 @@ def tiny_tokenizer(chat_template=CHAT_TEMPLATE):
 def tiny_model(family="llama", seed=0, **overrides):
     if family == "lora":
         return adapted(tiny_model("llama", seed, **overrides))
-    settings = _COMMON | FAMILIES[family] | overrides
+    settings = _COMMON | (FAMILIES | MORE_FAMILIES)[family] | overrides
     if family == "gemma3":  # inside its multimodal wrapper
-        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
-        vision |= {"num_attention_heads": 1, "image_size": 28, "patch_size": 14}
+        vision = _SMALL_VISION | {"image_size": 28, "patch_size": 14}
         settings = {"text_config": settings, "vision_config": vision, "mm_tokens_per_image": 4}
         settings["initializer_range"] = 0.2
     torch.manual_seed(seed)
+    if family in _VISION:
+        parts = {"text_config": copy.deepcopy(settings), "vision_config": dict(_VISION[family])}
+        return AutoModelForImageTextToText.from_config(AutoConfig.for_model(family, **parts)).eval()
+    settings = copy.deepcopy(settings)
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings)).eval()
 
 

@@ -13,6 +13,8 @@ from probegate.probes.study.sites import Position, Reading, Site, span_of
 if TYPE_CHECKING:
     from torch import Tensor
 
+OVERFLOW_ADVICE = "float16 overflows in some models: use bfloat16 or float32."
+
 
 @dataclass(frozen=True)
 class Tokens:
@@ -41,7 +43,7 @@ class Activations:
             broken = int((~np.isfinite(values)).any(axis=1).sum())
             raise BrokenMeasurement(
                 f"{self.origin}: layer {number} holds NaN or infinity in {broken} rows. "
-                "float16 overflows in some models: use bfloat16 or float32."
+                + OVERFLOW_ADVICE
             )
         return values
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,8 @@ from probegate.probes.study.sites import Component
 
 # Sees the residual stream [rows, tokens, width] at one layer, and may return a replacement.
 Hook = Callable[[Tensor], Tensor | None]
+Shortcut = Literal["caching", "padding", "sharing", "skipping"]
+SHORTCUTS: tuple[Shortcut, ...] = get_args(Shortcut)
 
 
 @dataclass(frozen=True)
@@ -24,13 +26,41 @@ class Shape:
     width: int
     context_length: int | None
     has_rotary_positions: bool
+    window: int | None = None  # beyond which attention counts the padding between tokens
+    switch: int | None = None  # beyond which every token's result depends on the batch's length
 
     @classmethod
     def of(cls, config: Any) -> "Shape":
         text = config.get_text_config()
-        rotary = any(getattr(text, name, None) for name in ("rope_parameters", "rotary_dim"))
-        context = getattr(text, "max_position_embeddings", None)
-        return cls(text.num_hidden_layers + 1, text.hidden_size, context, rotary)
+
+        def given(*names: str) -> list[Any]:
+            return [value for name in names if (value := getattr(text, name, None))]
+
+        rope: dict[str, Any] = next(iter(given("rope_parameters")), {})
+        switches = given("floor_scale") * len(given("attn_temperature_tuning"))
+        if rope.get("rope_type") == "longrope":
+            switches += [rope.get(key := "original_max_position_embeddings"), *given(key)]
+        return cls(
+            n_layers=text.num_hidden_layers + 1,
+            width=text.hidden_size,
+            context_length=min(given("max_position_embeddings", "max_seq_len"), default=None),
+            has_rotary_positions=bool(given("rope_parameters", "rotary_dim")),
+            window=min(
+                given("sliding_window", "window_size", "attention_chunk_size"), default=None
+            ),
+            switch=next(filter(None, switches), None),
+        )
+
+
+def stream_of(output: Any) -> Tensor:
+    """[rows, tokens, width], from what a block takes or gives. Of Gemma 3n's, the first."""
+    hidden: Tensor = output if isinstance(output, Tensor) else output[0]
+    return hidden[0] if hidden.ndim == 4 else hidden
+
+
+def _on_stream(hook: Hook, hidden: Tensor) -> Tensor | None:
+    changed = hook(stream_of(hidden))
+    return changed if changed is None or hidden.ndim < 4 else torch.cat([changed[None], hidden[1:]])
 
 
 class Anatomy:
@@ -58,7 +88,20 @@ class Anatomy:
         self._extra_outputs: int | None = None  # None if blocks return a bare tensor
         # transformers is renaming past_key_values to cache, one architecture at a time.
         parameters = inspect.signature(self.decoder.forward).parameters
-        self.cache_keyword = "cache" if "cache" in parameters else "past_key_values"
+        names = [name for name in ("cache", "cache_params") if name in parameters]
+        self.cache_keyword = next(iter(names), "past_key_values")
+        self.shortcuts = frozenset(SHORTCUTS)  # `shortcuts.vetted` keeps the sound ones
+
+    def last_logits(self, count: int, length: int) -> int | Tensor:
+        """A value for `logits_to_keep`. Given a number, layers that share keys and values would
+        leave out the other tokens, and hooks there would not see them."""
+        if getattr(self.model.config.get_text_config(), "num_kv_shared_layers", 0):
+            return torch.arange(max(0, length - count), length)
+        return count
+
+    def allows(self, shortcut: Shortcut, length: int) -> bool:
+        """On sequences that may grow to so many tokens."""
+        return shortcut in self.shortcuts and length <= (self.shape.switch or length)
 
     @property
     def device(self) -> torch.device:
@@ -70,6 +113,7 @@ class Anatomy:
         """Hooks go first in line, so that what transformers records includes their changes."""
         with ExitStack() as stack:
             for layer, hook in hooks.items():
+                hook = partial(_on_stream, hook)
                 if layer == 0:
                     handle = self.blocks[0].register_forward_pre_hook(
                         _before_block(hook), prepend=True, with_kwargs=True

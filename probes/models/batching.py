@@ -26,12 +26,17 @@ def shared_prefix(prompts: Sequence[Encoded]) -> tuple[int, ...]:
 
 
 def plan_batches(
-    anatomy: Anatomy, lengths: Sequence[int], shared: int, new_tokens: int = 0, traced: int = 0
+    anatomy: Anatomy,
+    lengths: Sequence[int],
+    shared: int,
+    new_tokens: int = 0,
+    traced: int = 0,
+    reach: int = 0,
 ) -> Iterator[list[int]]:
     """Row numbers for each batch, longest first so that a lack of memory shows at once.
 
-    Each row is computed from token `shared` on, and continues for `new_tokens`. Of those, so many
-    `traced` components are kept at every layer.
+    Each row is computed from token `shared` on, and continues for `new_tokens`, or at most for
+    `reach`. Of those, so many `traced` components are kept at every layer.
     """
     (computed_limit, cached_limit), state = _token_limits(anatomy, traced), _state_tokens(anatomy)
     overhead = _PASS_OVERHEAD_TOKENS.get(anatomy.device.type, 48) * (1 + new_tokens)
@@ -47,6 +52,7 @@ def plan_batches(
             if new_tokens
             else computed > computed_limit or n_rows * state > cached_limit
         )
+        is_full |= padding > 0 and not anatomy.allows("padding", longest + max(new_tokens, reach))
         if batch and (is_full or padding > max(overhead, _MAX_PADDING * computed)):
             yield batch
             batch, padding = [], 0

@@ -71,7 +71,7 @@ def capture(
     anatomy: Anatomy, prompts: Sequence[Encoded], reading: Reading = _LAST_TOKEN
 ) -> Iterator[tuple[list[int], Captured]]:
     """Yields each batch's row numbers and its activations."""
-    prompts = [prompt.up_to_site() for prompt in prompts]
+    prompts = [p.up_to_site() if anatomy.allows("sharing", len(p.ids)) else p for p in prompts]
     prefix = Prefix(anatomy, shared_prefix(prompts))
 
     def run(rows: list[int]) -> Captured:

@@ -13,7 +13,7 @@ from probegate.probes.data.prompts import as_prompt
 from probegate.probes.errors import StudyError
 from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.answering import Answerer
-from probegate.probes.models.batching import shared_prefix
+from probegate.probes.models.batching import plan_batches, shared_prefix
 from probegate.probes.models.capture import Captured, capture
 from probegate.probes.models.forward import Prefix
 from probegate.probes.models.generation import Decoder
@@ -27,7 +27,7 @@ from probegate.probes.models.reference import (
     relative_error,
 )
 from probegate.probes.models.rendering import Encoded, Renderer
-from probegate.probes.models.steered_text import first_logits, steered_completions
+from probegate.probes.models.steered_text import first_logits, padded, steered_completions
 from probegate.probes.study.sites import Component, EachOf, Reading
 
 # They start alike and differ in length, so that a shared prefix is followed by padding.
@@ -38,6 +38,7 @@ _PROMPTS = [
     "Please write a line about autumn rain on a tin roof.",
 ]
 _NEW_TOKENS = 4
+_LONGEST = 10_000
 AUDITED_TOKENS = 64
 
 
@@ -81,15 +82,17 @@ def compare_with_plain_passes(anatomy: Anatomy, renderer: Renderer) -> Iterator[
             yield _compare_capture(f"capture of the {part} output", anatomy, inner, part)[0]
 
     decoder = Decoder(anatomy, renderer.tokenizer, _NEW_TOKENS)
-    found = {
-        row: new
-        for rows, news, _ in decoder.complete(prompts)
-        for row, new in zip(rows, news, strict=True)
-    }
-    tokens = [found[row] for row in range(len(prompts))]
-    unsteered = _Plain(anatomy, prompts, tokens)
-    yield unsteered.greedy("labels: tokens")
-    yield unsteered.logits("labels: cached logits", _cached_logits(anatomy, prompts, tokens))
+    yield from _compare_labels("labels", decoder, prompts)
+    shape = anatomy.shape
+    for limit in sorted({limit for limit in (shape.window, shape.switch) if limit}):
+        if limit + 8 + _NEW_TOKENS <= min(shape.context_length or _LONGEST, _LONGEST):
+            # One is short, one crosses the limit while it generates, and one starts beyond it.
+            filler = prompts[1].ids * (limit // len(prompts[1].ids) + 2)
+            long = [
+                Encoded(filler[:n], n - 1, n) for n in (min(8, limit // 2), limit - 1, limit + 8)
+            ]
+            yield _compare_capture(f"capture past {limit:,} tokens", anatomy, long)[0]
+            yield from _compare_labels(f"labels past {limit:,} tokens", decoder, long)
 
     layer, each = anatomy.shape.n_layers // 2, np.arange(len(prompts))
     sizes = np.linalg.norm(plain[layer], axis=1)
@@ -97,11 +100,23 @@ def compare_with_plain_passes(anatomy: Anatomy, renderer: Renderer) -> Iterator[
     for mode in get_args(Mode):
         scale = np.ones_like(sizes) if mode == "ablation" else sizes
         trials = Trials(prompts, (layer,), mode, vectors, each, each, scale)
-        padded = gathered(steered_completions(decoder, trials))["tokens"]
-        steered = _Plain(anatomy, prompts, [row[row >= 0].tolist() for row in padded], trials)
+        written = gathered(steered_completions(decoder, trials))["tokens"]
+        steered = _Plain(anatomy, prompts, [row[row >= 0].tolist() for row in written], trials)
         yield steered.greedy(f"steering, {mode}: tokens")
         for path, logits in first_logits(decoder, trials).items():
             yield steered.logits(f"steering, {mode}: {path} logits", list(logits[:, None]))
+
+
+def _compare_labels(
+    name: str, decoder: Decoder, prompts: Sequence[Encoded]
+) -> Iterator[Comparison]:
+    found = gathered(
+        (rows, {"": padded(new, _NEW_TOKENS)}) for rows, new, _ in decoder.complete(prompts)
+    )
+    tokens = [row[row >= 0].tolist() for row in found[""]]
+    plain = _Plain(decoder.anatomy, prompts, tokens)
+    yield plain.greedy(f"{name}: tokens")
+    yield plain.logits(f"{name}: cached logits", _cached_logits(decoder.anatomy, prompts, tokens))
 
 
 def _compare_capture(
@@ -174,11 +189,13 @@ class _Plain:
 def _cached_logits(
     anatomy: Anatomy, prompts: Sequence[Encoded], tokens: Sequence[list[int]]
 ) -> list[Floats]:
-    sequences = [prompt.ids for prompt in prompts]
-    batch, fed = Prefix(anatomy, shared_prefix(prompts)).start(sequences, _NEW_TOKENS)
-    steps = []
-    for step in range(_NEW_TOKENS):
-        steps.append(batch.feed(fed, logits=1))
-        fed = [new[step : step + 1] or [0] for new in tokens]
-    logits = centred(torch.cat(steps, dim=1))
-    return [row[: len(new)] for row, new in zip(logits, tokens, strict=True)]
+    prefix, found = Prefix(anatomy, shared_prefix(prompts)), dict[int, Floats]()
+    lengths = [len(prompt.ids) for prompt in prompts]
+    for rows in plan_batches(anatomy, lengths, len(prefix.ids), _NEW_TOKENS):
+        batch, fed = prefix.start([prompts[row].ids for row in rows], _NEW_TOKENS)
+        steps = []
+        for step in range(_NEW_TOKENS):
+            steps.append(batch.feed(fed, logits=1))
+            fed = [tokens[row][step : step + 1] or [0] for row in rows]
+        found |= dict(zip(rows, centred(torch.cat(steps, dim=1)), strict=True))
+    return [found[row][: len(new)] for row, new in enumerate(tokens)]

@@ -1,5 +1,6 @@
 """Activations of a model in memory, with no study and no cache."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from probegate.probes.arrays import Floats
+from probegate.probes.data.activations import OVERFLOW_ADVICE
 from probegate.probes.data.prompts import as_prompt
 from probegate.probes.errors import StudyError
 from probegate.probes.hardware import exact_arithmetic
@@ -14,6 +16,7 @@ from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.answering import Answerer
 from probegate.probes.models.capture import Captured, capture
 from probegate.probes.models.rendering import Encoded, Renderer
+from probegate.probes.models.shortcuts import dropped_shortcuts, vetted
 from probegate.probes.study.claims import NewTokens
 from probegate.probes.study.sites import Component, EachOf, Position, Reading, span_of
 from probegate.probes.study.template import Template
@@ -55,7 +58,11 @@ def extract(
     if places:
         encoded = renderer.encode(list(map(as_prompt, prompts, places)), site, places, columns)
         with anatomy.evaluating():
+            if dropped := dropped_shortcuts(anatomy := vetted(model)):
+                warnings.warn(dropped, stacklevel=3)
             for rows, sites, batch in _batches(anatomy, renderer, encoded, reading, limit):
+                if not np.isfinite(batch.means).all():
+                    raise StudyError(f"The activations hold NaN or infinity. {OVERFLOW_ADVICE}")
                 for index, (row, each) in enumerate(zip(rows, sites, strict=True)):
                     found[row] = _tokens(batch, index, each) if is_each else batch.means[:, index]
                     if part != "residual":  # no block has added anything yet

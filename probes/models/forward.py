@@ -23,26 +23,33 @@ class Batch:
     anatomy: Anatomy
     cache: Any
     mask: Tensor  # [rows, tokens so far]
+    ids: Tensor  # likewise, on the CPU
     passes: int = 0
 
     def feed(self, tokens: Sequence[Tokens], logits: int = 0) -> Tensor:
-        """Runs the tokens. Returns the model's raw logits for the last `logits` of them."""
+        """Runs the tokens. Returns the model's raw logits for the last `logits` of them.
+
+        Where a cache would be wrong, all the earlier tokens run again, and hooks see those too.
+        """
         width = max(map(len, tokens))
         # The mask comes from lengths alone, so the padding's id does not matter.
         ids = torch.tensor([[0] * (width - len(row)) + list(row) for row in tokens])
         real = torch.arange(width) >= width - torch.tensor([len(row) for row in tokens])[:, None]
+        before, anatomy = self.mask.shape[1], self.anatomy
         self.mask = torch.cat([self.mask, real.to(self.mask)], dim=1)
-        self.passes += 1
-        inputs = {
-            "input_ids": ids.to(self.mask.device),
-            "attention_mask": self.mask,
-            "position_ids": (self.mask.cumsum(dim=1) - 1).clamp(min=0)[:, -width:],
-            "use_cache": True,
-            self.anatomy.cache_keyword: self.cache,
-        }
+        self.ids, self.passes = torch.cat([self.ids, ids], dim=1), self.passes + 1
+        if self.cache is None or 0 < before <= (anatomy.shape.switch or 0) < before + width:
+            self.cache, ids = _new_cache(anatomy), self.ids
+        inputs = {"input_ids": ids.to(self.mask.device), "use_cache": self.cache is not None}
+        if self.cache is not None:
+            inputs[anatomy.cache_keyword] = self.cache
+        if "padding" in anatomy.shortcuts:
+            positions = (self.mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+            inputs |= {"attention_mask": self.mask, "position_ids": positions}
         with torch.inference_mode(), FastKernels():
             if logits:
-                result: Tensor = self.anatomy.model(**inputs, logits_to_keep=logits).logits
+                kept = anatomy.last_logits(logits, ids.shape[1])
+                result: Tensor = anatomy.model(**inputs, logits_to_keep=kept).logits
                 return result[:, -logits:]
             self.anatomy.decoder(**inputs)
             return torch.empty(len(tokens), 0, 0)
@@ -51,13 +58,21 @@ class Batch:
         """Copies of the given rows, which take up to `room` more tokens after their next pass."""
         index = torch.tensor(rows, device=self.mask.device)
         with torch.inference_mode():
-            cache = kv_cache.branch(self.cache, index, min(room, _MAX_ROOM))
-        return Batch(self.anatomy, cache, self.mask[index])
+            cache = (
+                None
+                if self.cache is None
+                else kv_cache.branch(self.cache, index, min(room, _MAX_ROOM))
+            )
+        return Batch(self.anatomy, cache, self.mask[index], self.ids[list(rows)])
 
     def keep(self, rows: Sequence[int]) -> None:
         """Drops the other rows. The old cache is released layer by layer in the next pass."""
         kept = self.branch(rows, room=_MAX_ROOM)
-        self.cache, self.mask = kept.cache, kept.mask
+        self.cache, self.mask, self.ids = kept.cache, kept.mask, kept.ids
+
+
+def _new_cache(anatomy: Anatomy) -> Any:
+    return kv_cache.empty_cache(anatomy.model.config) if "caching" in anatomy.shortcuts else None
 
 
 @dataclass
@@ -69,7 +84,7 @@ class Prefix:
 
     def _empty(self) -> Batch:
         mask = torch.ones(1, 0, dtype=torch.long, device=self.anatomy.device)
-        return Batch(self.anatomy, kv_cache.empty_cache(self.anatomy.model.config), mask)
+        return Batch(self.anatomy, _new_cache(self.anatomy), mask, mask.cpu())
 
     @cached_property
     def _computed(self) -> Batch:
@@ -79,14 +94,17 @@ class Prefix:
 
     def state_bytes(self) -> int:
         """What the recurrent layers hold for one row. A model that has none is not run."""
-        is_recurrent = not kv_cache.allows_gaps(self._empty().cache, 1)
+        cache = self._empty().cache
+        is_recurrent = cache is not None and not kv_cache.allows_gaps(cache, 1)
         return kv_cache.state_bytes(self._computed.cache) if is_recurrent else 0
 
     def usable_for(self, sequences: Sequence[Tokens], room: int) -> Tokens:
         """The prefix, or nothing if padding after it would corrupt this model's cache."""
-        lengths = set(map(len, sequences))
-        is_safe = len(lengths) == 1 or kv_cache.allows_gaps(
-            self._empty().cache, max(lengths) + room
+        lengths, window = set(map(len, sequences)), self.anatomy.shape.window
+        if not self.anatomy.allows("sharing", longest := max(lengths) + room):
+            return ()
+        is_safe = len(lengths) == 1 or (
+            longest < (window or longest + 1) and kv_cache.allows_gaps(self._empty().cache, longest)
         )
         return self.ids if is_safe else ()
 

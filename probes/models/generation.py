@@ -107,6 +107,6 @@ class Decoder:
                 return self.continue_from(batch, logits, on_compact), recorded[0].means
 
         traced = len(trace.components) if trace else 0
-        batches = plan_batches(self.anatomy, lengths, len(prefix.ids), expected, traced)
+        batches = plan_batches(self.anatomy, lengths, len(prefix.ids), expected, traced, limit)
         for rows, (tokens, activations) in backing_off(batches, run):
             yield rows, tokens, activations

@@ -36,9 +36,8 @@ class GivenModel(LanguageModel):
 
     @cached_property
     def anatomy(self) -> Anatomy:
-        anatomy = super().anatomy
-        self._in_use.enter_context(anatomy.evaluating())
-        return anatomy
+        self._in_use.enter_context(Anatomy(self._load({})).evaluating())
+        return super().anatomy
 
     def release(self) -> None:
         self._in_use.close()

@@ -13,7 +13,7 @@ from typing import Literal
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, pad
 
 from probegate.probes.arrays import Arrays, Batches, Floats, Ints
 from probegate.probes.memory import backing_off
@@ -102,11 +102,12 @@ class _Edit:
     def __post_init__(self) -> None:
         trials, chosen = self.trials, self.chosen
         self._prompts = [trials.prompts[index] for index in trials.prompt[chosen]]
+        self._rows = list(range(len(chosen)))
         scaled = trials.vectors[trials.vector[chosen]] * trials.scale[chosen, None]
         self._all_vectors = self._vectors = torch.from_numpy(scaled).float()
 
     def keep(self, rows: list[int]) -> None:
-        self._vectors = self._all_vectors[rows]
+        self._vectors, self._rows = self._all_vectors[rows], rows
 
     def attached(self, anatomy: Anatomy) -> AbstractContextManager[None]:
         if self.trials.mode == "ablation":
@@ -126,21 +127,27 @@ class _Edit:
 
     def _add(self, hidden: Tensor, part: int = 0) -> Tensor | None:
         is_prefill = self.fired < len(self.trials.layers)
-        if not is_prefill and self.trials.mode == "prefill":
+        is_once, runs_again = self.trials.mode == "prefill", not is_prefill and hidden.shape[1] > 1
+        if is_once and not (is_prefill or runs_again):
             return None
-        self.fired += 1
+        self.fired += is_prefill or not is_once
         resumed = self.resume_from if is_prefill and part == 0 else None
         before = hidden if resumed is None else resumed.to(hidden.device)
         vectors = self._parts(hidden)[:, part, None]
         if eraser := self.trials.eraser:
             reader = torch.from_numpy(eraser.readers[part]).to(vectors)
             vectors = vectors * (float(eraser.centres[part]) - before.float() @ reader)[..., None]
-        if not is_prefill:
+        if not (is_prefill or runs_again):
             return (hidden.float() + vectors).to(hidden.dtype)
-        where = site_mask(self._prompts, before)
-        if self.trials.mode == "every_step":
-            where = where.cumsum(dim=1) > 0
-        after = (before.float() + where * vectors).to(hidden.dtype)
+        # Without a cache the prompt runs again, and is followed by what has been generated.
+        length = max(len(prompt.ids) for prompt in self._prompts) if runs_again else None
+        where = site_mask(self._prompts, before[:, :length])[self._rows]
+        where = pad(where, (0, 0, 0, before.shape[1] - where.shape[1]))
+        after = (before.float() + (where if is_once else where.cumsum(dim=1) > 0) * vectors).to(
+            hidden.dtype
+        )
+        if runs_again:
+            return after
         old, new = read_site(before, self._prompts), read_site(after, self._prompts)
         parts = {
             "before": old,
@@ -198,7 +205,7 @@ class Steerer:
         rows = stem.rows_of(self.trials.prompt[chosen])
         batch, rest = self._start(stem, chosen, room=0)
         edit, skipped = _Edit(self.trials, np.array(chosen)), 0
-        if self.trials.mode != "ablation":
+        if self.trials.mode != "ablation" and "skipping" in self.anatomy.shortcuts:
             edit.resume_from = residual[rows, -max(map(len, rest)) :]
             skipped = self.trials.layers[0]
         with edit.attached(self.anatomy), self.anatomy.skipping_to(skipped):
@@ -266,6 +273,8 @@ class Steerer:
     def _stem(self, group: list[int], room: int, least: int = 1) -> tuple[Batch, list[Tokens]]:
         prompts = [self.trials.prompts[index] for index in group]
         left = max(least, *(len(prompt.ids) - prompt.start for prompt in prompts))
+        if not self.anatomy.allows("sharing", (longest := max(len(p.ids) for p in prompts)) + room):
+            left = longest
         stem, rest = self.prefix.start([prompt.ids for prompt in prompts], room)
         if any(heads := [tokens[:-left] for tokens in rest]):
             stem = stem.branch(range(len(group)), room=1)

@@ -29,6 +29,7 @@ from probegate.probes.models.locating import locate_model
 from probegate.probes.models.reasoning import ReasoningFormat
 from probegate.probes.models.reference import reference_capture
 from probegate.probes.models.rendering import Encoded, Renderer
+from probegate.probes.models.shortcuts import dropped_shortcuts, vetted
 from probegate.probes.models.steered_text import padded
 from probegate.probes.progress import progress_bar
 from probegate.probes.records import ModelRecord
@@ -57,7 +58,12 @@ class LanguageModel:
         self.tokenizer = loading.load_tokenizer(self.files)
         self.renderer = Renderer(self.tokenizer, section, self.shape.context_length)
         self.weights_id = str(digest(commit, self.file_hashes) if self.file_hashes else commit)
-        self.fingerprint = [self.weights_id, self.dtype, device.type]
+        self.fingerprint: list[Any] = [
+            self.weights_id,
+            self.dtype,
+            device.type,
+            loading.quantisation(self.config),
+        ]
         self._placement = partial(loading.placement, section, device)
         self._load: Callable[[dict[str, Any]], Any] = partial(
             loading.load_model, self.files, self.dtype
@@ -72,7 +78,7 @@ class LanguageModel:
     def anatomy(self) -> Anatomy:
         model = self.load()
         self.device_map = loading.placed_on(model)
-        return Anatomy(model)
+        return vetted(model)
 
     def release(self) -> None:
         """Frees the weights. They are loaded again if needed."""
@@ -161,6 +167,9 @@ class LanguageModel:
     def reference(self, prompts: Sequence[Encoded], component: Component = "residual") -> Arrays:
         return reference_capture(self.anatomy, prompts, component)
 
+    def dropped_shortcuts(self) -> str:
+        return dropped_shortcuts(self.anatomy)
+
     def checksums(self) -> dict[str, str]:
         """By which an exported probe knows this model once it is loaded."""
         weights = weights_checksum(self.anatomy.model)
@@ -175,6 +184,7 @@ class LanguageModel:
             weights_id=self.weights_id,
             files=self.file_hashes,
             dtype=self.dtype,
+            quantisation=loading.quantisation(self.config),
             layers=self.shape.n_layers,
             width=self.shape.width,
             chat_template_applied=self.renderer.uses_chat,

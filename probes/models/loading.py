@@ -1,10 +1,12 @@
-"""Loads a model's configuration, tokenizer and weights, with no pickle and no code unasked."""
+"""Loads a model's configuration, tokenizer and weights, and runs no code unasked."""
 
 import copy
+import json
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, suppress
+from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -45,18 +47,16 @@ def load_tokenizer(files: ModelFiles) -> Any:
 
 def load_model(files: ModelFiles, dtype: str, placement: dict[str, Any]) -> Any:
     """`placement` holds transformers' `device_map` and the keys that go with it."""
-    from transformers import AutoModelForCausalLM
-
     with redirect_stderr(progress.stream or sys.stderr):  # past pytest's capture
         files.download_weights()
     if files.base:
         return _load_adapted(files, files.base, dtype, placement)
     with _explained(files, "weights"):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = _auto_class(load_config(files)).from_pretrained(
             files.folder,
             dtype=getattr(torch, dtype),
             **placement,
-            use_safetensors=True,
+            weights_only=True,
             use_kernels=False,  # else on CUDA it fetches code from the hub, and runs it
             trust_remote_code=files.trust_remote_code,
             output_loading_info=True,
@@ -68,6 +68,31 @@ def load_model(files: ModelFiles, dtype: str, placement: dict[str, Any]) -> Any:
             f"model {files.name!r} lacks {len(missing)} of its weights, such as {missing[0]}"
         )
     return model.eval()
+
+
+def _auto_class(config: Any) -> Any:
+    """Some models that also see images are not listed as causal language models."""
+    import transformers
+
+    kind, causal = type(config), transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    sees_images = kind not in causal and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return (
+        transformers.AutoModelForImageTextToText
+        if sees_images
+        else transformers.AutoModelForCausalLM
+    )
+
+
+def quantisation(config: Any) -> dict[str, Any] | None:
+    """The checkpoint's own settings, with the version of the library that is named for them."""
+    if not (found := getattr(config, "quantization_config", None)):
+        return None
+    settings = json.loads(
+        json.dumps(found if isinstance(found, dict) else found.to_dict(), default=str)
+    )
+    with suppress(PackageNotFoundError, ValueError):
+        settings["library_version"] = version(str(settings.get("quant_method")))
+    return dict(settings)
 
 
 def _load_adapted(
@@ -93,12 +118,11 @@ def untrained_model(
 ) -> Any:
     """Built in RAM, so that a seed gives the same twin on any device, then placed as the model."""
     from accelerate import dispatch_model, infer_auto_device_map
-    from transformers import AutoModelForCausalLM
 
     options = {"dtype": getattr(torch, dtype), "trust_remote_code": files.trust_remote_code}
     with torch.random.fork_rng([]), torch.device("cpu"):
         torch.default_generator.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), **options).eval()
+        model = _auto_class(config).from_config(copy.deepcopy(config), **options).eval()
     if "max_memory" not in placement:
         return model.to(placement["device_map"])
     blocks = list(model._no_split_modules or [])

@@ -12,7 +12,7 @@ from probegate.probes.errors import StudyError, is_network_failure
 from probegate.probes.study.schema import ModelSection
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
-_WEIGHTS = ["*.safetensors"]
+_WEIGHTS, _OLDER_WEIGHTS = ["*.safetensors"], ["pytorch_model*.bin"]
 _UNUSED = ["*/*", "consolidated*"]  # other formats of the same weights
 _ADAPTER_CONFIG = "adapter_config.json"
 
@@ -27,7 +27,7 @@ class ModelFiles:
 
     def hashes(self, hash_of: Callable[[Path], str]) -> dict[str, str]:
         """Of all that the model's own commit, if it has one, does not pin."""
-        patterns = [] if self.commit else _SMALL_FILES + _WEIGHTS
+        patterns = [] if self.commit else _SMALL_FILES + self._weights()
         files = sorted({file for pattern in patterns for file in self.folder.glob(pattern)})
         hashes = {file.name: hash_of(file) for file in files if not file.name.startswith(".")}
         if base := self.base:
@@ -38,6 +38,11 @@ class ModelFiles:
     def download_weights(self) -> None:
         if self.commit is not None:
             _download(self.name, self.commit, _WEIGHTS)
+            if self._weights() != _WEIGHTS:
+                _download(self.name, self.commit, _OLDER_WEIGHTS)
+
+    def _weights(self) -> list[str]:
+        return _WEIGHTS + _OLDER_WEIGHTS * (not any(self.folder.glob("model*.safetensors")))
 
 
 def locate_model(section: ModelSection, folder: Path) -> ModelFiles:

@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from probegate.probes.arrays import Arrays, Floats
-from probegate.probes.models.anatomy import Anatomy
+from probegate.probes.models.anatomy import Anatomy, stream_of
 from probegate.probes.models.interventions import Trials
 from probegate.probes.models.rendering import Encoded
 from probegate.probes.study.sites import Component
 
 _NOISE_MULTIPLE = 4
-_ALLOWED_RANGE = (1e-4, 0.25)
+_ALLOWED_RANGE = (1e-3, 0.25)  # recurrent layers have several kernels, which round differently
 
 
 def reference_capture(
@@ -67,21 +67,25 @@ def relative_error(values: Floats, truth: Floats) -> Floats:
 
 
 def _plain_pass(anatomy: Anatomy, prompt: Encoded, component: Component) -> tuple[Floats, Floats]:
-    kept: list[Tensor] = []
-    # The last of transformers' hidden states is after the final norm.
-    modules, scale = [anatomy.blocks[-1]], 1.0
+    states: list[Tensor] = []
+    modules, scale = list(anatomy.blocks), 1.0
     if component != "residual":
         modules, scale = [each[component] for each in anatomy.components], anatomy.component_scale
 
+    def enter(module: Any, args: Any, kwargs: Any) -> None:
+        states.append(stream_of(args[0] if args else kwargs["hidden_states"]).clone())
+
     def keep(module: Any, args: Any, output: Any) -> None:
-        kept.append(scale * (output if isinstance(output, Tensor) else output[0]))
+        states.append(scale * stream_of(output))
 
     ids = torch.tensor([prompt.ids], device=anatomy.device)
     with torch.inference_mode(), ExitStack() as hooks:
+        hooks.enter_context(anatomy.blocks[0].register_forward_pre_hook(enter, with_kwargs=True))
         for module in modules:
             hooks.enter_context(module.register_forward_hook(keep))
-        output = anatomy.model(ids, output_hidden_states=True, use_cache=False, logits_to_keep=1)
-    states = [*output.hidden_states[: -len(kept)], *kept]
+        output = anatomy.model(
+            ids, use_cache=False, logits_to_keep=anatomy.last_logits(1, ids.shape[1])
+        )
     sites = [state[0, prompt.start : prompt.stop].float().mean(dim=0).cpu() for state in states]
     return torch.stack(sites).numpy(), centred(output.logits[0, -1])
 
@@ -90,12 +94,28 @@ def plain_logits(
     anatomy: Anatomy, prompt: Encoded, continuation: Sequence[int], trial: Trials | None
 ) -> Floats:
     """[1 + continuation, vocabulary], from the prompt's last token on, under at most one trial."""
+    switch = anatomy.shape.switch or 0
+    if (
+        0 <= (early := switch - len(prompt.ids)) < len(continuation)
+    ):  # later tokens change earlier ones
+        first = plain_logits(anatomy, prompt, continuation[:early], trial)
+        return np.vstack([first, _one_pass(anatomy, prompt, continuation, trial)[len(first) :]])
+    return _one_pass(anatomy, prompt, continuation, trial)
+
+
+def _one_pass(
+    anatomy: Anatomy, prompt: Encoded, continuation: Sequence[int], trial: Trials | None
+) -> Floats:
     ids = torch.tensor([[*prompt.ids, *continuation]], device=anatomy.device)
     with torch.inference_mode(), ExitStack() as hooks:
         for handle in _plain_hooks(anatomy, prompt, trial) if trial else []:
             hooks.enter_context(handle)
-        logits = anatomy.model(ids, use_cache=False).logits
-    return centred(logits[0, len(prompt.ids) - 1 :])
+        logits = anatomy.model(
+            ids,
+            use_cache=False,
+            logits_to_keep=anatomy.last_logits(1 + len(continuation), ids.shape[1]),
+        ).logits
+    return centred(logits[0, -1 - len(continuation) :])
 
 
 def _plain_hooks(anatomy: Anatomy, prompt: Encoded, trial: Trials) -> Iterator[RemovableHandle]:
@@ -105,7 +125,8 @@ def _plain_hooks(anatomy: Anatomy, prompt: Encoded, trial: Trials) -> Iterator[R
     def edit(part: int, module: Any, args: Any, output: Any = None) -> Any:
         held = args if output is None else output
         hidden = held if isinstance(held, Tensor) else held[0]
-        values, own = hidden.float().clone(), parts.to(hidden.device)
+        whole, own = hidden.float().clone(), parts.to(hidden.device)
+        values = stream_of(whole)
         site = values[:, prompt.start : prompt.stop if trial.mode == "prefill" else None]
         if is_ablation:
             values -= values @ own.T @ own
@@ -114,7 +135,7 @@ def _plain_hooks(anatomy: Anatomy, prompt: Encoded, trial: Trials) -> Iterator[R
             site -= (along - float(trial.eraser.centres[part]))[..., None] * own[part]
         else:
             site += own[part]
-        return values.to(hidden) if held is hidden else (values.to(hidden), *held[1:])
+        return whole.to(hidden) if held is hidden else (whole.to(hidden), *held[1:])
 
     for part, layer in enumerate(range(anatomy.shape.n_layers) if is_ablation else trial.layers):
         if layer == 0:

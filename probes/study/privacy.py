@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
-_PATH_KEYS = {"path", "name", "judge", "probe", "direction", "twins", "extensions"}
+_PATH_KEYS = {"path", "name", "judge", "probe", "direction", "twins", "extensions", "corrections"}
 
 
 def short_form(path: str) -> str:

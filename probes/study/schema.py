@@ -127,6 +127,8 @@ class Study(Section):
             raise ValueError("behaviour labels need a [model]; with [activations], name a label")
         if self.labels.scale is not None and (self.labels.positives or not all(labelled)):
             raise ValueError("labels.scale needs a label column, and does not go with positive")
+        if self.labels.corrections and not self.labels_by_behaviour:
+            raise ValueError("labels.corrections needs labels that come from behaviour")
         if self.labels.judge is not None and self.labels.behaviour != "refusal":
             raise ValueError('labels.judge needs behaviour = "refusal"')
         if len({source.covariates for source in self.probed_data}) > 1:

@@ -84,7 +84,7 @@ class SiteScenario:
             turns = [[("system", end), ("user", "Hi")] for end in ends]
             rows["text"] = [[{"role": r, "content": c} for r, c in each] for each in turns]
         elif self.name == "mean of the reasoning":
-            rows["answer"] = [f"<think>{end}</think>Yes" for end in ends]
+            rows["answer"] = [f"<think>{each}</think>Yes" for each in rows["answer"]]
         elif "column" in claim["position"]:
             rows["text"] = [end + " x" for end in ends]
         data |= {"answer": "answer"} if "each" in self.name or "mean" in self.name else {}
