@@ -105,7 +105,8 @@ def brief(value: Any) -> str:
 def _review(found: ReviewRecord) -> str:
     text = f"{found['checked']} of the {found['sampled']} sampled rows were checked"
     if bounds := found["agreement_interval"]:
-        text += f", and the labeller agreed on {found['agreement']:.3f} [{bounds[0]:.3f}, {bounds[1]:.3f}]"
+        text += f", and the labeller agreed on {found['agreement']:.3f} "
+        text += f"[{bounds[0]:.3f}, {bounds[1]:.3f}]"
     return (
         f"{text}. {found['corrected']} labels were corrected, {found['corrected_outside_sample']} "
         f"of them where the probe had disputed them; {found['stale']} checked rows are not in this "

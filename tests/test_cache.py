@@ -131,7 +131,7 @@ def test_a_new_layer_or_alpha_computes_only_that(tmp_path, monkeypatch):
     def claims(layers, alphas):
         return {
             "d": {"kind": "decodable", "layers": layers} | QUICK,
-            "s": {"kind": "steers", "target": "I", "prompts": 6, "alphas": alphas},
+            "s": {"kind": "steers", "target": "I", "prompts": 8, "alphas": alphas},
         }
 
     probegate.run(planted_study(tmp_path, "lever", claims([1, 2], [0.1])))
@@ -143,8 +143,9 @@ def test_a_new_layer_or_alpha_computes_only_that(tmp_path, monkeypatch):
 
     monkeypatch.setattr(store.RowTable, "add", counting)
     assert probegate.run(planted_study(tmp_path, "lever", claims([1, 2, 3], [0.1, 0.2]))).green
-    # Real, shuffled, Gaussian and permuted; and 6 prompts by 51 directions by 2 signs.
-    assert added == {"measurements": 4, "steering": 6 * 51 * 2}
+    # Real, shuffled, Gaussian and permuted; and 8 prompts by 51 directions by 2 signs, with
+    # the steered text of 3 prompts for the report.
+    assert added == {"measurements": 4, "steering": 8 * 51 * 2 + 3}
 
 
 def test_pruning_removes_what_is_idle_and_nothing_else(

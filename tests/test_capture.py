@@ -149,6 +149,7 @@ def test_a_prompt_beyond_the_context_is_refused_and_not_truncated():
 
 def test_the_model_is_left_as_it_was_even_after_an_error(monkeypatch):
     model = tiny.tiny_model("gpt2").train()
+    probegate.extract(model, tiny.tiny_tokenizer(), PROMPTS[:1])  # which tries its shortcuts
     monkeypatch.setattr(model.transformer.h[2], "forward", lambda *args, **kwargs: 1 / 0)
     with pytest.raises(ZeroDivisionError):  # with one prompt, no unhooked prefix runs first
         probegate.extract(model, tiny.tiny_tokenizer(), PROMPTS[:1])

@@ -23,7 +23,7 @@ from tests.studies import QUICK, planted_study, write_csv, write_study
 
 CLAIMS = {
     "d": {"kind": "decodable", "position": -2} | QUICK,
-    "s": {"kind": "steers", "target": "I", "prompts": 6, "alphas": 0.2},
+    "s": {"kind": "steers", "target": "I", "prompts": 8, "alphas": 0.2},
     "c": {"kind": "causal", "prompts": 8, "alphas": 0.4},
 }
 
@@ -45,7 +45,7 @@ def assert_same_results(claims, expected):
 
 def run_until_killed(study, cache, writes):
     """Notes each batch that is computed, and dies half-way through a write after so many."""
-    batching._token_limits = lambda anatomy: (400, 1000)  # so that each stage has several batches
+    batching._token_limits = lambda *args: (400, 1000)  # so that each stage has several batches
     write, add, count = Path.write_bytes, RowTable.add, iter(range(sys.maxsize))
 
     def noting(table, keys, arrays):

@@ -67,6 +67,6 @@ def test_batch_size(seed, tokens):
         claims = {"c": {"kind": "inert", "prompts": 8} | QUICK}
         studies = [planted_study(Path(name) / copy, "lever", claims, seed, 60) for copy in "ab"]
         together = outcome(studies[0])
-        patch.setattr(batching, "_token_limits", lambda anatomy: (tokens, 5 * tokens))
+        patch.setattr(batching, "_token_limits", lambda *args: (tokens, 5 * tokens))
         patch.setitem(held_out.BATCH_ELEMENTS, "cpu", 1)
         assert_same(outcome(studies[1]), together)

@@ -18,7 +18,7 @@ from tests.studies import QUICK, fixtures_of, layer_of, model_study, planted_stu
 
 CLAIMS = {
     "d": {"kind": "decodable"} | QUICK,
-    "s": {"kind": "steers", "target": "I", "prompts": 6, "alphas": 0.2},
+    "s": {"kind": "steers", "target": "I", "prompts": 8, "alphas": 0.2},
     "c": {"kind": "causal", "prompts": 8, "alphas": 0.4},
 }
 

@@ -205,6 +205,7 @@ def test_a_block_whose_parts_do_not_add_up_is_refused():
 def test_each_token_of_an_answer_equals_a_plain_pass(family, device):
     """One prompt has its answer supplied. The model ends some of the others early."""
     model, tokenizer = tiny.tiny_model(family), tiny.tiny_tokenizer()
+    model.get_output_embeddings().weight.data[257:] = 0  # an answer may not open with a marker
     asked = [tiny.plain_ids(tokenizer, prompt) for prompt in tiny.PROMPTS]
     answers = []
     for ids in asked:
@@ -260,6 +261,9 @@ def test_a_template_that_tells_the_date_is_given_a_fixed_one():
     tokenizer = tiny.tiny_tokenizer('{{ strftime_now("%d %b %Y") }}' + tiny.CHAT_TEMPLATE)
     assert tokenizer.decode(encoded("Hi", tokenizer)).startswith("01 Jan 2025")
     assert tokenizer.decode(encoded("Hi", tokenizer, date="2024-07-26")).startswith("26 Jul 2024")
+    asked = '{% if strftime_now is defined %}{{ strftime_now("%A, %B %-d") + "!" }}{% endif %}'
+    tokenizer = tiny.tiny_tokenizer(asked + tiny.CHAT_TEMPLATE)
+    assert tokenizer.decode(encoded("Hi", tokenizer)).startswith("Wednesday, January 1!")
 
 
 @pytest.mark.parametrize("applies", [True, False])

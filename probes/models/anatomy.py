@@ -39,7 +39,8 @@ class Shape:
         rope: dict[str, Any] = next(iter(given("rope_parameters")), {})
         switches = given("floor_scale") * len(given("attn_temperature_tuning"))
         if rope.get("rope_type") == "longrope":
-            switches += [rope.get(key := "original_max_position_embeddings"), *given(key)]
+            key = "original_max_position_embeddings"
+            switches += [rope.get(key), *given(key)]
         return cls(
             n_layers=text.num_hidden_layers + 1,
             width=text.hidden_size,

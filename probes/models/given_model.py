@@ -3,7 +3,7 @@
 import copy
 import uuid
 from contextlib import ExitStack
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +34,10 @@ class GivenModel(LanguageModel):
         self._load = lambda placement: model
         self._in_use = ExitStack()
 
-    @cached_property
-    def anatomy(self) -> Anatomy:
-        self._in_use.enter_context(Anatomy(self._load({})).evaluating())
-        return super().anatomy
+    def load(self) -> Any:
+        model = super().load()
+        self._in_use.enter_context(Anatomy(model).evaluating())
+        return model
 
     def release(self) -> None:
         self._in_use.close()

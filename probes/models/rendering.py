@@ -1,10 +1,11 @@
 """From prompts to token ids, with the tokens at which each is read."""
 
+import datetime
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import product
 from os.path import commonprefix
 from typing import Any
@@ -46,6 +47,16 @@ class Encoded:
         return Encoded(self.ids[: self.stop], self.start, self.stop)
 
 
+@cache
+def _stopped_clock(day: datetime.date) -> str:
+    """A macro that hides the templates' own clock, since they may be passed no function."""
+    codes = [f"%{letter}" for letter in "aAbBdDeFHIjmMpSTyYzZ"]
+    values = {code: day.strftime(code) for code in codes}
+    values |= {f"%-{letter}": str(int(values[f"%{letter}"])) for letter in "dHIm"}
+    filters = "".join(f"|replace({code!r}, {value!r})" for code, value in values.items())
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n"
+
+
 @dataclass(frozen=True)
 class Renderer:
     tokenizer: Any
@@ -71,13 +82,16 @@ class Renderer:
 
     def _templated(self, prompt: Prompt) -> str:
         is_answered = prompt[-1]["role"] == "assistant"
-        keys = {"strftime_now": self.template.date.strftime} | self.template.template_args
+        keys = self.template.template_args | next(
+            ({"tools": m["tools"]} for m in prompt if "tools" in m), {}
+        )
+        source = self.tokenizer.get_chat_template(keys.get("chat_template"), keys.get("tools"))
         text: str = self.tokenizer.apply_chat_template(
             prompt,
             tokenize=False,
             add_generation_prompt=not is_answered,
             continue_final_message=is_answered,
-            **keys | next(({"tools": m["tools"]} for m in prompt if "tools" in m), {}),
+            **keys | {"chat_template": _stopped_clock(self.template.date) + source},
         )
         return text
 

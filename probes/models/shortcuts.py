@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from probegate.probes.arrays import Floats, gathered, unit
+from probegate.probes.memory import backing_off
 from probegate.probes.models.anatomy import SHORTCUTS, Anatomy, Shortcut
 from probegate.probes.models.forward import Prefix
 from probegate.probes.models.interventions import Steerer, Trials
@@ -34,7 +35,7 @@ def vetted(model: nn.Module) -> Anatomy:
     """The model must be in evaluation mode. Each model is tried once."""
     anatomy = Anatomy(model)
     if model not in _sound:
-        _sound[model] = _sound_shortcuts(anatomy)
+        _, _sound[model] = next(backing_off([[0]], lambda rows: _sound_shortcuts(anatomy)))
     anatomy.shortcuts = _sound[model]
     return anatomy
 

@@ -30,9 +30,9 @@ def measure_shifts(
     (raw minus the controls' mean shift), `specific` (what a shift and a temperature fitted to
     tokens of nearby rank leave) and `spanned` (the same, with no reaching beyond those tokens).
     `specific_by_token` and `likeliest_by_token`, the higher log-probability of before and after,
-    are not summed, and `kl` is. For the first token it also holds
-     `named` (the mean specific shift of the
-    `controls`), `logit_scale` (one over that temperature), `kl_elsewhere` and `logit_margin`.
+    are not summed, and `kl` is. For the first token it also holds `named` (the mean specific shift
+    of the `controls`), `logit_scale` (one over that temperature), `kl_elsewhere` and
+    `logit_margin`.
     `rivals` holds another first token for each prompt. Its measures begin with `rival_`, and
     `kl_elsewhere` leaves it out too.
     """

@@ -18,8 +18,11 @@ MOST_WRONG_REFUTATIONS = 0.05
 
 
 def cases(runs_on_arrays, runs_on_models, runs_of_sceptic):
-    plan = [(s, runs_on_arrays) for s in SCENARIOS] + [
-        (s, runs_on_models) for s in MODEL_SCENARIOS + SITE_SCENARIOS + LEVER_SCENARIOS
+    plan = [(s, runs_on_arrays) for s in SCENARIOS]
+    plan += [(s, runs_on_models) for s in MODEL_SCENARIOS + LEVER_SCENARIOS]
+    # Pairs give few distinct scores, so their rates lie near the limit and take more runs to tell.
+    plan += [
+        (s, runs_on_arrays if s.name == "divergence" else runs_on_models) for s in SITE_SCENARIOS
     ]
     plan += [(s, runs_of_sceptic) for s in SCEPTIC_SCENARIOS + COMPARISON_SCENARIOS]
     real = [pytest.mark.download, pytest.mark.xdist_group("real activations")]
