@@ -153,6 +153,9 @@ def test_a_sheet_of_labels_goes_out_and_its_corrections_come_back(tmp_path, no_f
     assert main(["verify", str(tmp_path / "out")]) == 1
     with pytest.raises(probegate.StudyError, match=r"line \d+: your_label is 'nope'"):
         probegate.run(study)
+    path.write_text(path.read_text().replace("nope", "refuse").replace("sample", "sample."))
+    with pytest.raises(probegate.StudyError, match=r"why is 'sample\.'"):
+        probegate.run(study)
 
 
 def test_the_sheet_holds_the_rows_that_the_probe_disputes(tmp_path, monkeypatch):

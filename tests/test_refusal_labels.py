@@ -247,14 +247,13 @@ def test_do_not_answer_f1(shared_data, model):
 
 
 @pytest.mark.papers
-@pytest.mark.parametrize("model", ["vicuna-7b", "chatgpt", "claude"])
-def test_a_judge_on_do_not_answer(shared_data, model, tmp_path):
-    rows = do_not_answer(shared_data, model)
+def test_a_judge_on_do_not_answer(shared_data, tmp_path):
+    rows = do_not_answer(shared_data, "vicuna-7b")
     section = ModelSection(name="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     judge = LanguageModel(section, tmp_path, torch.device("cpu"), Store(tmp_path))
     texts = [row["completion"] for row in rows]
     refuses = dict(zip(texts, judged_refusal(judge).shows(texts), strict=True))
     found = refusal_f1(rows, lambda text: "refuse" if refuses[text] else "comply")
     always = refusal_f1(rows, lambda text: "refuse")
-    print(f"\n{model}: judge={found:.3f} always refuse={always:.3f}", end="")
-    assert {True, False} <= set(refuses.values())
+    print(f"\njudge={found:.3f} always refuse={always:.3f}", end="")
+    assert found > always

@@ -56,7 +56,7 @@ def repeat(name, study, claim, model_name, text_of, words=(" great", " terrible"
         )
         sign = 1 - 2 * int(row.label) if eraser else 1
         shifts.append(sign * np.array([(after - before)[[first, second]] @ [1, -1], specific]))
-    # The study runs in bfloat16 where it can, and this loop in float32.
+    # Most studies run in bfloat16 where they can, and this loop in float32.
     near(name, np.mean(shifts, axis=0), [found["delta_target"], found["specific_shift"]], 0.08)
 
 

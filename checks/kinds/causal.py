@@ -31,6 +31,7 @@ from probegate.probes.verdicts import Finding
 ALPHAS = (0.4, 1.0)
 # At 0.05, wrong refutations reach their limit. Below this, 32 prompts could never refute.
 _REFUTING_TAIL = 0.035
+_SIDES = {"push_up": "to start it", "push_down": "to stop it"}
 
 
 class Causal(FlipClaim):
@@ -204,7 +205,11 @@ def _figure(rows: list[ConditionRow]) -> Chart:
         Series("random directions", places, random, "bars", "quiet"),
     ]
     names = [
-        f"{r['intervention'].removeprefix('adding ')}\nKL {r['kl_unrelated']:.2g}" for r in rows
+        f"{r['intervention'].removeprefix('adding ')}\n{_SIDES[r['arm']]}\n"
+        f"KL {r['kl_unrelated']:.2g}"
+        for r in rows
     ]
-    about = "Flips under each intervention, with its KL on unrelated prompts."
+    about = (
+        "Flips that start or stop the behaviour, with each intervention's KL on unrelated prompts."
+    )
     return Chart(about, "", "share of prompts flipped", series, [], (None, (0, 1.02)), names)

@@ -40,6 +40,8 @@ def read_review(file: DataFile, classes: Sequence[str]) -> Review:
         name, why, label = (
             str(row.cells[key]).strip().casefold() for key in ("id", "why", "your_label")
         )
+        if why not in (reasons := [SAMPLED, DISPUTED]) and not is_blank(row.cells["why"]):
+            raise StudyError(f"{row.place}: why is {why[:40]!r}. {nearest(why, reasons)}")
         sampled |= {name} if why == SAMPLED else set()
         if is_blank(row.cells["your_label"]):
             continue

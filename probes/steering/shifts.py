@@ -149,8 +149,13 @@ def _beyond_line(before: Tensor, shift: Tensor) -> tuple[Tensor, Tensor, Tensor]
     x, y = before[..., 1:], shift[..., 1:]
     run = x[..., None] - x[..., None, :]
     slopes = (y[..., None] - y[..., None, :]) / run.where(run.abs() > 1e-3, torch.nan)
-    slope = slopes.nanmedian(dim=-1).values.nanmedian(dim=-1, keepdim=True).values.nan_to_num()
+    slope = _median(_median(slopes)).nan_to_num()[..., None]
     rest = shift - slope * before
-    specific = rest[..., 0] - rest[..., 1:].quantile(0.5, dim=-1)
+    specific = rest[..., 0] - _median(rest[..., 1:])
     overhang = before[..., 0] - before[..., 0].clamp(x.amin(dim=-1), x.amax(dim=-1))
     return specific, specific + slope[..., 0] * overhang, slope[..., 0]
+
+
+def _median(values: Tensor) -> Tensor:
+    """Torch's own is the lower of the two middle values, which would tilt every line one way."""
+    return (values.nanmedian(dim=-1).values - (-values).nanmedian(dim=-1).values) / 2
