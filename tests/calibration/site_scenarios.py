@@ -96,5 +96,6 @@ class SiteScenario:
 SITE_SCENARIOS = [
     *(SiteScenario("boundary", name) for name in SITES),
     *(SiteScenario("none", name) for name in SITES if "each" in name),
-    *(SiteScenario("clear", name, 200, 0.8) for name in SITES if "each" in name or "own" in name),
+    *(SiteScenario("clear", name, 200, 0.5) for name in SITES if "each" in name),
+    SiteScenario("clear", "own answer", 200, 0.8),
 ]
