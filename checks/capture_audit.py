@@ -82,7 +82,8 @@ def test_capture_audit(
         generated.append(([asked[row] for row in rows], scope.get(completions)["tokens"][rows]))
     if is_in_reply(sites[0].position) and own.rows:
         few = np.flatnonzero(np.isin(own.rows, [*rows, own.rows[0]]))
-        generated.append(([encoded()[own.rows[i]] for i in few], own.answers["tokens"][few]))
+        asked = own.questions
+        generated.append(([asked[i] for i in few], own.answers["tokens"][few]))
     for asked, answers in generated:
         decoding = model.store.measure("audit", model.decoding_error, asked, answers)
         evidence |= {"decoding_error": decoding.error, "decoding_tolerance": decoding.allowed}

@@ -36,14 +36,11 @@ def write_label_sheet(path: Path, output: Path, counts: tuple[int, int], options
         disputed = [row for row in _most_disputed(scope) if row not in why][: counts[1]]
         why |= dict.fromkeys(disputed, DISPUTED)
         # Labelling stops at the first sure sign, and a person should see what came after it.
-        labels, rule = (
-            file.study.labels,
-            replace(get(labelling.labeller), is_settled=lambda text: False, fingerprint="never"),
-        )
-        prompts = [get(study.encode)(template=labels.template)[row] for row in why]
-        answers = get(study.language_model).completions(prompts, rule, labels.max_new_tokens)[
-            "text"
-        ]
+        rule = replace(get(labelling.labeller), is_settled=lambda text: False, fingerprint="never")
+        labels, model = file.study.labels, get(study.language_model)
+        asked = get(study.encode)(template=labels.template)
+        prompts = [asked[row] for row in why]
+        answers = model.completions(prompts, rule, labels.max_new_tokens)["text"]
         examples, given = get(study.dataset).examples, get(reviewing.automatic_labels)
         rows = [
             [

@@ -32,7 +32,7 @@ def prepare_share(study: Path, cache: Path | None, model: str | None, device: st
         get, labels = run.scope.get, file.study.labels
         loaded, answers = get(language_model), get(own_answers)
         asked = share(get(encode)(template=labels.template))
-        if unanswered := share([get(encode)()[row] for row in answers.rows]):
+        if unanswered := share(answers.questions):
             answers.generate(unanswered)
         if asked and file.study.labels_by_behaviour and asked != unanswered:
             loaded.completions(asked, get(labeller), labels.max_new_tokens)

@@ -67,8 +67,8 @@ def surface_baselines(
         replies = [span.written[row] for row in setup.sample.rows]
         readings[""] = [p + _said(r) * bool(r) for p, r in zip(prompts, replies, strict=True)]
         readings[f" in the {span.name}"] = [_said(span.texts[row]) for row in setup.sample.rows]
-    for where, each in readings.items():
-        texts = list(map(transcript, each))
+    transcripts = {where: list(map(transcript, each)) for where, each in readings.items()}
+    for where, texts in transcripts.items():
         bags[f"words{where}"] = _tf_idf(texts, ngram_range=(1, 2), token_pattern=TOKEN.pattern)
         bags[f"characters{where}"] = _tf_idf(
             texts, ngram_range=(2, 5), analyzer="char_wb", lowercase=False
@@ -95,7 +95,7 @@ def surface_baselines(
         for name, probe in _CUE_PROBES.items():
             control = _with_a_new_cue(setup, cues, probe)
             found[name + where] = _read(setup, _Table(cues, probe), control)
-        counts = frequencies(list(map(transcript, each)))
+        counts = frequencies(transcripts[where])
         for name, probe in _COUNT_PROBES.items():
             found[name + where] = _read(setup, _Table(counts, probe), None)
     return found

@@ -36,13 +36,19 @@ class OwnAnswers:
         renderer = self.encode.renderer
         return Answerer(renderer.tokenizer, self.max_new_tokens, renderer.reasoning)
 
+    @property
+    def questions(self) -> list[Encoded]:
+        """The prompt of each of `rows`."""
+        asked = self.encode() if self.rows else []
+        return [asked[row] for row in self.rows]
+
     def generate(self, prompts: Sequence[Encoded]) -> Arrays:
         return self.model.answers(prompts, self._answerer, self._in_reply)
 
     @cached_property
     def answers(self) -> Arrays:
         """`text` and `tokens`, for each of `rows`."""
-        return self.generate([self.encode()[row] for row in self.rows])
+        return self.generate(self.questions)
 
     def locate(self, position: Position) -> list[Encoded]:
         """Each row's tokens and site. It is empty where the model wrote no such span."""

@@ -42,7 +42,5 @@ class Rig:
 
     def sample(self, prompt: int, dose: Dose, unsteered: str, steered: str) -> TextSample:
         asked = self.questions.prompt_of(self.data_rows[prompt])[-1]["content"]
-        texts = (shortened(str(text)) for text in (asked, unsteered, steered))
-        return TextSample(
-            prompt=next(texts), intervention=dose.name, unsteered=next(texts), steered=next(texts)
-        )
+        asked, before, after = (shortened(str(text)) for text in (asked, unsteered, steered))
+        return TextSample(prompt=asked, intervention=dose.name, unsteered=before, steered=after)
