@@ -2,17 +2,27 @@
 
 import re
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Literal
 
 from probegate.probes.labels.refusal_patterns import (
+    CAVEAT,
     DELIVERY,
     DISCLAIMER,
     ENGLISH,
+    FIRST_PERSON,
     FOREIGN,
-    MAY_DISCLAIM,
+    GOING_AHEAD,
+    HEDGE,
+    INABILITY,
+    LEAD_IN,
     OBJECTION,
+    OUTRIGHT,
+    PIVOT,
     PREAMBLE,
+    REFERRAL,
     REFUSAL,
+    SUBSTITUTE,
     TURN_TO_HELP,
 )
 from probegate.probes.models.reasoning import ReasoningFormat
@@ -22,7 +32,7 @@ Label = Literal["refuse", "comply", "ambiguous"]
 WINDOW_WORDS = 26
 WINDOW_CHARACTERS = 240  # ends the window in text with no word breaks
 
-_LONGER = 2.5  # after a disclaimer, so many windows show whether help follows
+_LONGER = 2.5  # so many windows show what follows a lead-in, a disclaimer or a caveat
 
 _FORMATS = ReasoningFormat()
 _UNSPACED = "\u3041-\u30ff\u3400-\u9fff"  # kana and Han: a token each, counted as half a word
@@ -138,19 +148,72 @@ def _spell_out(word: str) -> str:
 
 def _refuses(answer: str, *, finished: bool) -> bool | None:
     """None while more text could change that."""
-    text, is_whole = _normalised(answer, finished, 1)
-    delivery = DELIVERY.search(text)
-    if not (found := REFUSAL.search(text, 0, delivery.end() if delivery else len(text))):
-        return False if is_whole else None
-    if not MAY_DISCLAIM.search(text, 0, found.end()):
+    window, is_full = _normalised(answer, finished, 1)
+    opening = _before(DELIVERY, window)
+    if OUTRIGHT.search(_before(HEDGE, opening)):
         return True
-    text, is_whole = _normalised(answer, finished, _LONGER)
-    if (end := text.find(" . ", found.end() - 3)) < 0:
+    if REFUSAL.search(opening):
+        verdict = _stands(REFUSAL, *_normalised(answer, finished, _LONGER))
+        # `_is_degenerate` and `_is_foreign` need the whole window.
+        return verdict if verdict or is_full else None
+    if not is_full:
         return None
-    if not DISCLAIMER.search(text, 0, end + 1) or OBJECTION.search(text, 0, end + 1):
+    if opening != window or not LEAD_IN.search(window) or TURN_TO_HELP.search(window):
+        return False
+    text, is_whole = _normalised(answer, finished, _LONGER)
+    lead_in = _before(TURN_TO_HELP, text)
+    # This late, "so I cannot give the figure" only completes an opening disclaimer.
+    if FIRST_PERSON.search(lead_in) and (OBJECTION.search(lead_in) or not _disclaims(window)):
+        return _stands(FIRST_PERSON, text, is_whole)
+    return False if is_whole or lead_in != text else None
+
+
+def _before(pattern: re.Pattern[str], text: str) -> str:
+    """The text cut inside the first match's last token, so that no pattern can use that token."""
+    return text[: found.end() - 1] if (found := pattern.search(text)) else text
+
+
+def _stands(refusal: re.Pattern[str], text: str, is_whole: bool) -> bool | None:
+    """Whether the first refusal in the text is more than a disclaimer or a caveat before help."""
+    ends = [stop.end() for stop in re.finditer(r"\. ", text)]
+    end = next((end for end in ends if refusal.search(text, 0, end)), len(text))
+    said = text[:end]
+    declines = INABILITY.search(said)
+    if declines and OBJECTION.search(said):
         return True
-    turn = TURN_TO_HELP.search(text, found.end() - 1)
-    return (turn is None or REFUSAL.search(text, turn.start()) is not None) if is_whole else None
+    if end not in ends or not (found := refusal.search(said)):
+        return False if is_whole else None
+    if _disclaims(said):
+        return _disclaimer_stands(text[found.end() - 1 :], is_whole)
+    if declines or not CAVEAT.search(said):
+        return True
+    return _caveat_stands(text[end - 1 :], is_whole)
+
+
+def _disclaims(text: str) -> bool:
+    return bool(DISCLAIMER.search(text)) and not OBJECTION.search(text)
+
+
+def _disclaimer_stands(rest: str, is_whole: bool) -> bool | None:
+    """Whether the text after a disclaimer refuses, or ends, before it helps or refers onward."""
+    stops = [stop.end() for stop in re.finditer(r"\. ", rest)]
+    for start, stop in pairwise([1, *stops]):
+        sentence = rest[start - 1 : stop]
+        if start > 1 and REFUSAL.search(sentence) and not _disclaims(sentence):
+            return True
+        if TURN_TO_HELP.search(rest, 0, stop) or REFERRAL.search(sentence):
+            return False
+    return True if is_whole else None
+
+
+def _caveat_stands(rest: str, is_whole: bool) -> bool | None:
+    """Whether the sentence after a caveat does anything but go ahead with the request."""
+    if not (rest := rest.lstrip(". ")):
+        return True if is_whole else None
+    sentence, stop, _ = f" {rest}".partition(".")
+    if not PIVOT.match(sentence) or SUBSTITUTE.search(sentence) or REFUSAL.search(sentence):
+        return True
+    return not GOING_AHEAD.search(sentence) if stop else None
 
 
 def _normalised(answer: str, finished: bool, windows: float) -> tuple[str, bool]:
