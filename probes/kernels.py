@@ -2,16 +2,23 @@
 
 import platform
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from probegate.probes.memory import free_memory
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 _ONEDNN_MIN_PRODUCTS = 4_000_000  # below this, its call overhead outweighs the gain
 _LAPACK_SIZE = 32
 _ATTENTION_ELEMENTS = 1 << 19
+_LEAST_PACKED, _FEW_ROWS, _USES_BEFORE_PACKING = 100_000, 256, 8
+_SPARE_BYTES = 8_000_000_000  # for batches, and for weights that are mapped from their file
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
@@ -26,9 +33,13 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
 def linear(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ right.T + bias`. Torch's default float32 kernel runs at half speed on AMD CPUs."""
     if _suits_onednn(left, right):
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
-        return product
+        return _onednn(left, right, bias)
     return torch.nn.functional.linear(left, right, bias)
+
+
+def _onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
+    return product
 
 
 def batched_linear(left: Tensor, right: Tensor) -> Tensor:
@@ -76,8 +87,60 @@ def _attention(
     return torch.cat(parts).to(query.dtype)
 
 
+class PackedWeights:
+    """Copies of a model's weights in oneDNN's own layout, which it otherwise makes in every call.
+
+    That is half the time of a product with few rows. A weight is packed once it has met a few such
+    products, and only while memory is ample. The model itself stays as it is.
+    """
+
+    def __init__(self) -> None:
+        self._known = WeakIdKeyDictionary()  # a weight's copy, or how often it was used
+
+    def of(self, weight: Tensor, left: Tensor) -> Tensor | None:
+        is_plain = type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == left.dtype
+        if not (is_plain and weight.numel() >= _LEAST_PACKED and _can_pack(weight.dtype)):
+            return None
+        if isinstance(known := self._known.get(weight, 0), Tensor):
+            return known
+        self._known[weight] = known = known + (left.numel() <= _FEW_ROWS * left.shape[-1])
+        if known == _USES_BEFORE_PACKING:
+            self._known[weight] = known + 1
+            if free_memory() > _SPARE_BYTES + weight.nbytes:
+                self._known[weight] = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 64)
+        return None
+
+
+@cache
+def _can_pack(dtype: torch.dtype) -> bool:
+    is_native = dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+    return _HAS_ONEDNN and (is_native or dtype == torch.float32)
+
+
 class FastKernels(TorchFunctionMode):
-    """While active, a model's linear layers and attention take the quickest kernel there is."""
+    """While active, a model's linear layers and attention take the quickest kernel there is.
+
+    Trials on one prompt often write the same tokens, and then are equal below the steered layer.
+    For as long as rows with the same `ids` do have equal values, one of them stands for all.
+    """
+
+    def __init__(self, packed: PackedWeights, ids: Tensor) -> None:
+        super().__init__()
+        _, firsts, kinds = np.unique(ids.numpy(), return_index=True, return_inverse=True, axis=0)
+        self._packed, self._has_twins = packed, len(firsts) < len(ids)
+        self._firsts, self._kinds = torch.from_numpy(firsts), torch.from_numpy(kinds.ravel())
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self._has_twins and input.is_cpu and input.ndim == 3 and len(input) == len(self._kinds):
+            distinct = input[self._firsts]
+            self._has_twins = torch.equal(distinct[self._kinds], input)
+            if self._has_twins:
+                return self._product(distinct, weight, bias)[self._kinds]
+        return self._product(input, weight, bias)
+
+    def _product(self, left: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        packed = self._packed.of(weight, left)
+        return linear(left, weight, bias) if packed is None else _onednn(left, packed, bias)
 
     def __torch_function__(
         self,
@@ -86,8 +149,8 @@ class FastKernels(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if func is torch.nn.functional.linear and not kwargs:
-            func = linear
+        if func is torch.nn.functional.linear:
+            func = self._linear
         elif func is torch.nn.functional.scaled_dot_product_attention and len(args) == 3:
             func = _attention
         return func(*args, **(kwargs or {}))

@@ -3,8 +3,11 @@
 import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
+import psutil
 import torch
 
 from probegate.probes.errors import StudyError
@@ -14,6 +17,7 @@ ONE_PROMPT = (
     "a single prompt: shorten the longest, or set max_memory under [model] to leave more free"
 )
 ONE_FIT = "a single fit: use fewer rows, or set max_memory under [model] to leave more free"
+_CONTAINER_LIMITS = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
 
 
 def backing_off(
@@ -28,9 +32,7 @@ def backing_off(
             try:
                 result = work(rows)
             except (MemoryError, RuntimeError) as error:
-                # On a CPU, torch raises a bare RuntimeError.
-                is_known = isinstance(error, MemoryError | torch.OutOfMemoryError)
-                if not is_known and "can't allocate memory" not in str(error):
+                if not is_out_of_memory(error):
                     raise
                 limit = len(rows) // 2
             else:
@@ -40,6 +42,21 @@ def backing_off(
             if limit == 0:
                 raise StudyError(f"there is not enough memory for {least}. Finished work is kept.")
             torch.cuda.empty_cache()  # only here, once the traceback has let go of its tensors
+
+
+def free_memory() -> int:
+    """In bytes, within any container's limit."""
+    free: int = psutil.virtual_memory().available
+    for limit in map(Path, _CONTAINER_LIMITS):
+        with suppress(OSError, ValueError):  # there is no such limit
+            free = min(free, int(limit.read_text()) - psutil.Process().memory_info().rss)
+    return free
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """On a CPU, torch raises a bare RuntimeError."""
+    is_known = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return is_known or "can't allocate memory" in str(error)
 
 
 def free_the_cards() -> None:

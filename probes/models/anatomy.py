@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from probegate.probes.errors import StudyError
+from probegate.probes.kernels import PackedWeights
 from probegate.probes.models.components import find_components
 from probegate.probes.study.sites import Component
 
@@ -84,7 +85,7 @@ class Anatomy:
         ]
         if not stacks:
             raise StudyError(f"cannot find the decoder blocks of {type(model).__name__}")
-        self.blocks = stacks[0]
+        self.blocks, self.packed = stacks[0], PackedWeights()
         self.state_bytes: int | None = None  # of one row in recurrent layers, once measured
         self._extra_outputs: int | None = None  # None if blocks return a bare tensor
         # transformers is renaming past_key_values to cache, one architecture at a time.

@@ -46,7 +46,7 @@ class Batch:
         if "padding" in anatomy.shortcuts:
             positions = (self.mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
             inputs |= {"attention_mask": self.mask, "position_ids": positions}
-        with torch.inference_mode(), FastKernels():
+        with torch.inference_mode(), FastKernels(anatomy.packed, self.ids):
             if logits:
                 kept = anatomy.last_logits(logits, ids.shape[1])
                 result: Tensor = anatomy.model(**inputs, logits_to_keep=kept).logits
