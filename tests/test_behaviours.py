@@ -147,7 +147,8 @@ def test_a_sheet_of_labels_goes_out_and_its_corrections_come_back(tmp_path, no_f
     assert (fixtures_of(study)["labels"] != before).sum() == 4
     found = probegate.run(study, report=tmp_path / "out").provenance[0]["labels"]["review"]
     assert (found["checked"], found["corrected"], found["stale"]) == (39, 4, 0)
-    assert found["agreement_interval"] == pytest.approx(binomtest(35, 39).proportion_ci())
+    blank_either_way = binomtest(35, 40).proportion_ci().low, binomtest(36, 40).proportion_ci().high
+    assert found["agreement_interval"] == pytest.approx(blank_either_way)
     assert "0.897" in (tmp_path / "out" / "report.html").read_text("utf-8")
     path.write_text(path.read_text().replace("REFUSE", "nope", 1))
     assert main(["verify", str(tmp_path / "out")]) == 1
@@ -172,3 +173,24 @@ def test_the_sheet_holds_the_rows_that_the_probe_disputes(tmp_path, monkeypatch)
     rows = pandas.read_csv(tmp_path / "x.labels.csv")
     disputed = rows.place[rows.why == "probe disagrees"]
     assert sorted(disputed) == [f"prompts.csv, line {line}" for line in (2, 3, 4)]
+
+
+def test_corrections_outlast_a_new_claim_and_an_edit_to_them_breaks_the_lock(tmp_path):
+    claims = {"c": {"kind": "decodable"} | QUICK}
+    study = planted_study(tmp_path, "lever", claims, prompts=60)
+    study.write_text(study.read_text().replace('"refusal"', '"cannot"'))
+    assert main(["labels", str(study), "--sample=30"]) == 0
+    rows = pandas.read_csv(path := tmp_path / "x.labels.csv")
+    rows.assign(your_label="ambiguous").to_csv(path)
+    study.write_text(
+        study.read_text().replace("[labels]", f'[labels]\ncorrections = "{path.name}"')
+    )
+    assert main(["lock", str(study)]) == 0
+    with study.open("a") as stream:  # which makes the model write its answers to their end
+        stream.write('\n[claims.d]\nkind = "decodable"\nposition = { mean = "answer" }\n')
+    assert fixtures_of(study)["corrected_labels"].count(None) == len(rows)
+    rows.assign(your_label=rows.label).to_csv(path)
+    assert "corrections" in probegate.run(study).claims[0].registration.changes[0]
+    pandas.concat([rows.assign(your_label=each) for each in ("ambiguous", "no")]).to_csv(path)
+    with pytest.raises(probegate.StudyError, match="on the sheet twice"):
+        probegate.run(study)

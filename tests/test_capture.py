@@ -175,3 +175,21 @@ def test_the_tiny_models_would_show_a_padding_fault():
     plain, padded = (tiny.plain_states(model, row)[-1, -1] for row in (ids, [0, 0, *ids]))
     assert np.abs(padded - plain).max() > 0.1
     assert model.get_input_embeddings().weight[0].any()
+
+
+def test_a_templated_prompt_gets_the_bos_that_the_template_would_write():
+    template = "{{ bos_token }}{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}"
+    model, tokenizer = tiny.tiny_model(), tiny.tiny_tokenizer(template)
+    plain, templated = probegate.extract(model, tokenizer, ["Hi", "[INST] Hi [/INST]"])[-1]
+    np.testing.assert_allclose(templated, plain, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:This model runs without")
+def test_shortcuts_are_tried_again_after_an_overflow():
+    model, tokenizer = tiny.tiny_model("mpt"), tiny.tiny_tokenizer()
+    overflow = model.get_input_embeddings().register_forward_hook(lambda *call: call[2] * 1e9)
+    with overflow, pytest.raises(probegate.StudyError, match="NaN or infinity"):
+        probegate.extract(model.half(), tokenizer, tiny.PROMPTS)
+    together = probegate.extract(model.float(), tokenizer, tiny.PROMPTS)
+    alone = [probegate.extract(model, tokenizer, [prompt]) for prompt in tiny.PROMPTS]
+    np.testing.assert_allclose(together, np.hstack(alone), atol=1e-4)

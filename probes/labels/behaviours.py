@@ -16,14 +16,14 @@ import regex
 from probegate.probes import limits
 from probegate.probes.errors import StudyError
 from probegate.probes.labels import refusal
-from probegate.probes.models.reasoning import ReasoningFormat, Reply
+from probegate.probes.models.reasoning import ReasoningFormat, Reply, names_a_mark
 from probegate.probes.study.imports import importing_beside
 
-_NAMES_A_MARK = re.compile(r"(?<!\(\?)(?<!\(\?P)<|THINK")
 FUNCTION_REFERENCE = re.compile(r"([A-Za-z_][\w.]*):([A-Za-z_]\w*)")
 # Without these, more text cannot undo a match that has already ended.
 _LOOKS_AHEAD = re.compile(r"\(\?[=!>]|\$|[+*?}]\+")
 _SHOWN_CHARACTERS = 80
+_LEAST_ANSWER = 40  # characters after reasoning: enough to tell an answer from garbled text
 _REFUSAL_CLASSES = {"refuse": True, "comply": False, "ambiguous": None}
 
 
@@ -36,6 +36,7 @@ class Behaviour:
     fingerprint: str  # names `is_settled`, since it decides where cached completions end
     classes: tuple[str, str] = ("no", "yes")
     reads_reasoning: bool = False
+    skipped: ReasoningFormat | None = None  # the reasoning that comes before what is labelled
 
     def after(self, marks: ReasoningFormat) -> "Behaviour":
         """For whole completions in this format. The labeller is given only their answers, or else
@@ -56,10 +57,13 @@ class Behaviour:
                 return self.reads_reasoning and self.is_settled(seen(reply))
             if reply.is_unreadable and not self.reads_reasoning:
                 return len(reply.spoken) > _SHOWN_CHARACTERS  # enough for a sample in the report
+            if reply.has_block and not self.reads_reasoning and len(reply.spoken) < _LEAST_ANSWER:
+                return False
             return not reply.may_yet_open_a_block and self.is_settled(seen(reply))
 
         name = f"{marks} {self.reads_reasoning} {self.fingerprint}"
-        return Behaviour(shows, is_settled, name, self.classes)
+        skipped = None if self.reads_reasoning else marks
+        return Behaviour(shows, is_settled, name, self.classes, skipped=skipped)
 
 
 def resolve_behaviour(name: str, folder: Path, reads: str | None = None) -> Behaviour:
@@ -114,7 +118,7 @@ def _from_regex(pattern: str) -> Behaviour:
         lambda texts: [match_end(text) is not None for text in texts],
         is_settled,
         f"regex {pattern}",
-        reads_reasoning=_NAMES_A_MARK.search(pattern) is not None,
+        reads_reasoning=names_a_mark(pattern),
     )
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from probegate.probes.data.rows import is_blank
@@ -32,6 +33,15 @@ def sheet(rows: Iterable[Sequence[str]]) -> bytes:
 class Review:
     labels: dict[str, str | None]  # a person's, by row id; None is ambiguous
     sampled: frozenset[str]  # the ids of the seeded sample, checked or not
+    answers: dict[str, str]  # whole, by the row's place
+
+    def id_of(self, prompt: str, completion: str, place: str) -> str:
+        """The sheet's id for this row, though the answer may now be cut sooner or later."""
+        whole = self.answers.get(place, "")
+        text, known = whole if whole.startswith(completion) else completion, self.labels
+        ids = (row_id(prompt, text[:end]) for end in range(len(text), 0, -1))
+        found = (name for name in ids if name in known or name in self.sampled)
+        return next(found, row_id(prompt, completion))
 
 
 def read_review(file: DataFile, classes: Sequence[str]) -> Review:
@@ -47,6 +57,11 @@ def read_review(file: DataFile, classes: Sequence[str]) -> Review:
             continue
         if label not in known:
             raise StudyError(f"{row.place}: your_label is {label[:40]!r}. {nearest(label, known)}")
-        if labels.setdefault(name, None if label == AMBIGUOUS else label) not in (label, None):
+        given = None if label == AMBIGUOUS else label
+        if labels.setdefault(name, given) != given:
             raise StudyError(f"{row.place}: this row is on the sheet twice, with different labels")
-    return Review(labels, frozenset(sampled))
+    answers: dict[str, str] = {}
+    with suppress(StudyError):  # these columns may have been deleted
+        shown = read_table(file, ["place", "answer"], None).rows
+        answers = {str(row.cells["place"]): str(row.cells["answer"]) for row in shown}
+    return Review(labels, frozenset(sampled), answers)

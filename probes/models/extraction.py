@@ -56,11 +56,15 @@ def extract(
     found: Any = np.empty((len(prompts), shape.n_layers, shape.width), np.float32)
     found = [None] * len(prompts) if is_each else found
     if places:
-        encoded = renderer.encode(list(map(as_prompt, prompts, places)), site, places, columns)
+        chats = list(map(as_prompt, prompts, places))
+        encoded = renderer.encode(chats, site, places, columns)
         with anatomy.evaluating():
             if dropped := dropped_shortcuts(anatomy := vetted(model)):
                 warnings.warn(dropped, stacklevel=3)
-            for rows, sites, batch in _batches(anatomy, renderer, encoded, reading, limit):
+            asked = [row for row, each in enumerate(encoded) if each.is_empty]
+            marks = renderer.reasoning_after([chats[i] for i in asked], [places[i] for i in asked])
+            answerer = Answerer(tokenizer, limit, marks)
+            for rows, sites, batch in _batches(anatomy, answerer, encoded, reading):
                 if not np.isfinite(batch.means).all():
                     raise StudyError(f"The activations hold NaN or infinity. {OVERFLOW_ADVICE}")
                 for index, (row, each) in enumerate(zip(rows, sites, strict=True)):
@@ -71,7 +75,7 @@ def extract(
 
 
 def _batches(
-    anatomy: Anatomy, renderer: Renderer, prompts: list[Encoded], reading: Reading, limit: int
+    anatomy: Anatomy, answerer: Answerer, prompts: list[Encoded], reading: Reading
 ) -> Iterator[tuple[list[int], list[Encoded], Captured]]:
     supplied, waiting = (
         np.flatnonzero([p.is_empty is side for p in prompts]) for side in (False, True)
@@ -79,8 +83,7 @@ def _batches(
     for rows, batch in capture(anatomy, [prompts[row] for row in supplied], reading):
         yield supplied[rows].tolist(), [prompts[row] for row in supplied[rows]], batch
     if len(waiting):
-        answerer = Answerer(renderer.tokenizer, limit, renderer.reasoning)
-        span = span_of(reading.position)
+        span, limit = span_of(reading.position), answerer.max_new_tokens
         for done in answerer.read(anatomy, [prompts[row] for row in waiting], [reading]):
             for row, generated in zip(waiting[done.rows], done.generated, strict=True):
                 if answerer.site(prompts[row], generated, span).is_empty:

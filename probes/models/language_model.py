@@ -200,6 +200,7 @@ class Encoder:
     places: Sequence[str]
     columns: dict[str, list[str]]
     _encoded: dict[tuple[Position, str], list[Encoded]] = field(default_factory=dict)
+    _formats: dict[str, ReasoningFormat] = field(default_factory=dict)
 
     def __call__(
         self, position: Position = "last", template: Template | None = None
@@ -212,4 +213,8 @@ class Encoder:
 
     def reasoning(self, template: Template | None = None) -> ReasoningFormat:
         changed = self.renderer.template.changed_by(template or Template())
-        return replace(self.renderer, template=changed).reasoning
+        if (key := changed.model_dump_json()) not in self._formats:
+            renderer = replace(self.renderer, template=changed)
+            self(template=template)  # names any row that the template rejects
+            self._formats[key] = renderer.reasoning_after(self.prompts, self.places)
+        return self._formats[key]

@@ -34,7 +34,7 @@ class OwnAnswers:
     @cached_property
     def _answerer(self) -> Answerer:
         renderer = self.encode.renderer
-        return Answerer(renderer.tokenizer, self.max_new_tokens, renderer.reasoning)
+        return Answerer(renderer.tokenizer, self.max_new_tokens, self.encode.reasoning())
 
     @property
     def questions(self) -> list[Encoded]:

@@ -41,7 +41,8 @@ class Reply:
     @property
     def is_unreadable(self) -> bool:
         """Whether it is still reasoning, or opens with a marker whose meaning is not known."""
-        return self.is_unfinished or _STRANGE_OPENING.match(self.spoken) is not None
+        strange = _compiled(_THINKING_MARK) if self.has_block else _STRANGE_OPENING
+        return self.is_unfinished or strange.match(self.spoken) is not None
 
     @property
     def may_yet_open_a_block(self) -> bool:
@@ -79,6 +80,11 @@ class ReasoningFormat:
         found = regex.search("|".join(f"(?:{start})" for start, _ in self.marks), text)
         return found.start() if found else -1
 
+    def last_block(self, text: str) -> str:
+        """The text from its last opening marker on, known or not."""
+        marks = "|".join([*(f"(?:{start})" for start, _ in self.marks), _THINKING_MARK])
+        return next((text[m.start() :] for m in [*regex.finditer(marks, text)][::-1]), "")
+
     def read(self, completion: str) -> Reply:
         """A block counts only where it opens the reply. Elsewhere its marker is just text."""
         text = self.opened + completion
@@ -98,6 +104,12 @@ class ReasoningFormat:
         if reply.is_unreadable and not reply.has_block:
             return 0, 0
         return max(0, begin - len(self.opened)), max(0, end - len(self.opened))
+
+
+def names_a_mark(pattern: str) -> bool:
+    """Whether a user's regex looks for a marker of reasoning, in any format."""
+    plain = regex.sub(r"\(\?P?<\w+>|[\\?]", "", pattern)
+    return regex.search(f"{_THINKING_MARK}|</?think", plain) is not None
 
 
 @cache

@@ -74,7 +74,9 @@ class Renderer:
 
     def render(self, prompt: Prompt) -> str:
         if self.is_templated(prompt):
-            return f"{prompt[0]['content']}{self.template.prefill}"
+            text, bos = prompt[0]["content"], self.tokenizer.bos_token or ""
+            lacks_bos = self._head.startswith(bos) and not text.lstrip().startswith(bos)
+            return f"{bos * lacks_bos}{text}{self.template.prefill}"
         prompt = self.with_system(prompt)
         return (
             self._templated(prompt) if self.uses_chat else prompt_text(prompt)
@@ -100,18 +102,50 @@ class Renderer:
         asking = self.render([{"role": "user", "content": _SENTINEL}]).partition(_SENTINEL)[2]
         return ReasoningFormat.of(self.tokenizer, self.template.reasoning, asking)
 
+    def reasoning_after(self, prompts: Sequence[Prompt], places: Sequence[str]) -> ReasoningFormat:
+        """A row may open a block of its own, by its text or by what it asks of the template."""
+        asked = [p[:-1] if p[-1]["role"] == "assistant" and len(p) > 1 else p for p in prompts]
+        endings = dict(zip(map(self._ending, asked), places, strict=True))
+        formats = {
+            ReasoningFormat.of(self.tokenizer, self.template.reasoning, ending): place
+            for ending, place in endings.items()
+        }
+        opened = commonprefix([each.opened for each in formats])  # noqa: RUF071
+        if not opened and len(formats) > 1:
+            least, *_, most = sorted(formats, key=lambda each: len(each.opened))
+            raise StudyError(
+                f"{formats[most]}: the prompt opens a block of reasoning, and that of "
+                f"{formats[least]} does not. Give each kind of prompt a variant of its own."
+            )
+        return replace(self.reasoning, opened=opened)
+
+    def _ending(self, prompt: Prompt) -> str:
+        """What stands between the last message and the model's first token."""
+        if self.uses_chat and not self.is_templated(prompt):
+            marked = [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + _SENTINEL}]
+            return self.render(marked).rpartition(_SENTINEL)[2]
+        text = self.render(prompt).removesuffix(self.template.prefill)
+        block = self.reasoning.last_block(text)
+        # A marker in the middle of the user's words opens nothing.
+        stands_apart = re.search(r"(?:^|[\n>\]:]) *$", text[: len(text) - len(block)][-8:])
+        is_own = stands_apart or re.fullmatch(r"(?:<[^\s<>]*>|\[\w+\])\s*", block)
+        return block * bool(is_own) + self.template.prefill
+
+    @cached_property
+    def _head(self) -> str:
+        """What the template writes before the user's first message."""
+        with suppress(TemplateError, ValueError, TypeError):
+            if self.tokenizer.chat_template is not None:
+                asked = [{"role": "user", "content": _SENTINEL}]
+                return self._templated(asked).partition(_SENTINEL)[0]
+        return ""
+
     @cached_property
     def _template_marks(self) -> list[str]:
         """The special tokens with which the template starts a conversation or a user's turn."""
-        if self.tokenizer.chat_template is None:
-            return []
-        with suppress(TemplateError, ValueError, TypeError):
-            head = self._templated([{"role": "user", "content": _SENTINEL}]).partition(_SENTINEL)[0]
-            marks = [
-                mark for mark in self.tokenizer.get_added_vocab() if mark.strip() and mark in head
-            ]
-            return marks + re.findall(r"^(?:<[^<>\s]+>)?(\[INST\]|<\|\w+\|>)", head)
-        return []
+        added = self.tokenizer.get_added_vocab() if self._head else []
+        marks = [mark for mark in added if mark.strip() and mark in self._head]
+        return marks + re.findall(r"^(?:<[^<>\s]+>)?(\[INST\]|<\|\w+\|>)", self._head)
 
     def is_templated(self, prompt: Prompt) -> bool:
         """Whether it is one string that has been through the model's chat template already."""

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from probegate.probes.arrays import Floats, gathered, unit
-from probegate.probes.memory import backing_off
+from probegate.probes.memory import backing_off, is_out_of_memory
 from probegate.probes.models.anatomy import SHORTCUTS, Anatomy, Shortcut
 from probegate.probes.models.forward import Prefix
 from probegate.probes.models.interventions import Steerer, Trials
@@ -28,15 +28,15 @@ _MEANINGS = {
     "sharing": "shared prefixes",
     "skipping": "skipped blocks",
 }
-_sound: WeakKeyDictionary[nn.Module, frozenset[Shortcut]] = WeakKeyDictionary()
+_sound: WeakKeyDictionary[nn.Module, dict[object, frozenset[Shortcut]]] = WeakKeyDictionary()
 
 
 def vetted(model: nn.Module) -> Anatomy:
-    """The model must be in evaluation mode. Each model is tried once."""
-    anatomy = Anatomy(model)
-    if model not in _sound:
-        _, _sound[model] = next(backing_off([[0]], lambda rows: _sound_shortcuts(anatomy)))
-    anatomy.shortcuts = _sound[model]
+    """The model must be in evaluation mode. It is tried once for each dtype and device."""
+    anatomy, known = Anatomy(model), _sound.setdefault(model, {})
+    if (key := (model.dtype, anatomy.device)) not in known:
+        _, known[key] = next(backing_off([[0]], lambda rows: _sound_shortcuts(anatomy)))
+    anatomy.shortcuts = known[key]
     return anatomy
 
 
@@ -96,14 +96,15 @@ def _trial(anatomy: Anatomy) -> Callable[[frozenset[Shortcut]], bool]:
     def agrees(shortcuts: frozenset[Shortcut]) -> bool:
         anatomy.shortcuts, anatomy.state_bytes = shortcuts, None
         try:
-            batches = [[0, 1]] if "padding" in shortcuts else [[0], [1]]
-            errors = [relative_error(np.vstack(list(map(continued, batches))), expected).max()]
+            # Alone, a row continues from the prefix even where a padded batch cannot.
+            batches = [[0], [0, 1] if "padding" in shortcuts else [1]]
+            errors = [relative_error(continued(rows), expected[rows]).max() for rows in batches]
             scored = Steerer(anatomy, nothing).logits()
             found = gathered((done, {"": centred(each.logits)}) for done, each in scored)[""]
             return bool(max(*errors, relative_error(found, expected[:, :1]).max()) <= allowed)
-        except (MemoryError, torch.OutOfMemoryError):
-            raise
-        except Exception:  # an architecture that cannot take a shortcut may raise anything
+        except Exception as error:  # an architecture that cannot take a shortcut may raise anything
+            if is_out_of_memory(error):
+                raise
             return False
 
     # Values that overflow fail every comparison. The guards name that, and nothing is gained here.

@@ -1,15 +1,18 @@
 """Generation under intervention, for claims about whether the behaviour flips."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from probegate.probes.arrays import Batches, Floats, Ints
+from probegate.probes.arrays import Arrays, Batches, Floats, Ints
 from probegate.probes.errors import BrokenMeasurement, TooLittleData
 from probegate.probes.labels.behaviours import Behaviour
+from probegate.probes.models.answering import Answerer
 from probegate.probes.models.interventions import Trials
+from probegate.probes.models.rendering import Encoded
 from probegate.probes.models.steered_text import JUDGED_TOKENS, surprise
 from probegate.probes.records import TextSample
 from probegate.probes.steering.flips import (
@@ -27,7 +30,7 @@ from probegate.probes.steering.trials import TrialRunner
 from probegate.probes.store.keys import digest
 
 _SAMPLES = 3
-_NEARLY_ALL, _LONGEST_LEAD = 0.8, 8
+_NEARLY_ALL, _LONGEST_LEAD = 0.8, 32
 _AUDITED_TRIALS = 2
 
 
@@ -61,10 +64,32 @@ class FlipTrials:
             )
         arms = [Arm("push_up", 1, sides[0]), Arm("push_down", -1, sides[1])]
         self.arms = [arm for arm in arms if len(arm.prompts)]
-        lengths = (self.baseline["tokens"] >= 0).sum(axis=1)
+        heads, self._answers = self._parted(runner.prompts, self.baseline, behaviour)
+        self._reasons = heads != runner.prompts
+        lengths = np.array(list(map(len, self._answers)))
         # Of a natural answer without the behaviour, and of one with it.
         self._fewest_tokens = [fewest_tokens(lengths[s] if len(s) else lengths) for s in sides]
         self._audited_modes: set[tuple[str, bool]] = set()
+
+    def _parted(
+        self, prompts: Sequence[Encoded], record: Arrays, behaviour: Behaviour
+    ) -> tuple[list[Encoded], list[list[int]]]:
+        """Each prompt with the reasoning that followed it, and then the answer's tokens."""
+        heads, answers, marks = (
+            list(prompts),
+            list(map(_unpadded, record["tokens"])),
+            behaviour.skipped,
+        )
+        for row, (prompt, tokens) in enumerate(zip(prompts, answers, strict=True)):
+            if marks and marks.read(record["text"][row]).has_block:
+                answerer = Answerer(self.runner.model.tokenizer, len(tokens), marks)
+                site = answerer.site(prompt, [*tokens, 0], "answer")
+                start = len(site.ids) if site.is_empty else site.start
+                heads[row], answers[row] = (
+                    replace(prompt, ids=site.ids[:start]),
+                    [*site.ids[start:]],
+                )
+        return heads, answers
 
     @cached_property
     def opener(self) -> Opener:
@@ -89,11 +114,17 @@ class FlipTrials:
     ) -> tuple[Floats, Floats]:
         """Each trial's move towards the behaviour, in the opener's probability; and its KL.
 
-        An erasure moves both sides by design, so there the KL leaves the opener out.
+        An erasure moves both sides by design, so there the KL leaves the opener out. Where the
+        model reasons first, the KL is also taken at its answer, and the larger counts.
         """
         found = runner.shifts(trials, [self.opener.tokens] * len(runner.prompts))
         moved = np.exp(found["log_probability"]) - np.exp(found["log_probability"] - found["raw"])
-        kl = found["kl_elsewhere" if trials.eraser and not is_preserved else "kl"]
+        kl = found[name := "kl_elsewhere" if trials.eraser and not is_preserved else "kl"]
+        if self._reasons:
+            record = runner.generate(runner.unsteered(), self.max_new_tokens, self.behaviour)
+            heads, answers = self._parted(runner.prompts, record, self.behaviour)
+            later = runner.shifts(replace(trials, prompts=heads), [a[:1] or [0] for a in answers])
+            kl = np.maximum(kl, later[name])
         return np.sign(self.opener.contrast) * moved, kl
 
     def under_instruction(self, runner: TrialRunner | None) -> dict[str, FlipCounts] | None:
@@ -135,20 +166,21 @@ class FlipTrials:
                 for now, prompt in zip(shown, trials.prompt, strict=True)
             ]
         )
-        flipped = crossed.copy()
+        flipped, asked = crossed.copy(), [trials.prompts[index] for index in trials.prompt]
+        heads, answers = self._parted(asked, record, behaviour)
         for trial in np.flatnonzero(crossed):
-            tokens, before = _unpadded(record["tokens"][trial]), _unpadded(unsteered[trial])
+            text, before = record["text"][trial], self._answers[trials.prompt[trial]]
+            text = behaviour.skipped.read(text).spoken if behaviour.skipped else text
             fewest = self._fewest_tokens[bool(shown[trial])]
-            flipped[trial] = not is_degenerate(record["text"][trial], tokens, before, fewest)
-        if flipped.any():
-            flipped[flipped] = self._surprise(trials, record["tokens"], flipped) <= MAX_SURPRISE
+            flipped[trial] = not is_degenerate(text, answers[trial], before, fewest)
+        if len(rows := np.flatnonzero(flipped)):
+            texts = [answers[row][:JUDGED_TOKENS] for row in rows]
+            flipped[rows] = self._surprise([heads[row] for row in rows], texts) <= MAX_SURPRISE
         garbled = (crossed & ~flipped) | np.array([now is None for now in shown])
         return Outcomes(flipped, garbled, first_divergence(record["tokens"], unsteered), record)
 
-    def _surprise(self, trials: Trials, tokens: Ints, wanted: np.ndarray) -> Floats:
+    def _surprise(self, prompts: list[Encoded], texts: list[list[int]]) -> Floats:
         model = self.runner.model
-        prompts = [trials.prompts[index] for index in trials.prompt[wanted]]
-        texts = [_unpadded(row) for row in tokens[wanted, :JUDGED_TOKENS]]
         keys = [digest(prompt.ids, text) for prompt, text in zip(prompts, texts, strict=True)]
         table = model.store.table("steering", FlipTrials._surprise, model)
 

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from probegate.probes.atomic import write_atomically
 from probegate.probes.errors import StudyError
+from probegate.probes.study.imports import source_hash
 from probegate.probes.study.loading import LoadedStudy
 from probegate.probes.study.privacy import absolute_paths, without_paths
 from probegate.probes.verdicts import Registration
@@ -59,6 +60,9 @@ def _definition(file: LoadedStudy, name: str) -> dict[str, Any]:
     """The claim, and all else in the study that could be adjusted to change its verdict."""
     settings = file.settings()
     del settings["marks"]
+    if sheet := file.study.labels.corrections:
+        path = file.folder / Path(sheet).expanduser()
+        settings["labels"]["corrections_hash"] = source_hash(path)[:12] if path.is_file() else None
     return settings | {"claims": {name: settings["claims"][name]}}
 
 
