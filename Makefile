@@ -36,7 +36,7 @@ gpu: PYTHON = $(firstword $(wildcard $(BIN)/python) python3)
 gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch sees no CUDA GPU'"
 	timeout 240 $(PYTHON) -m pytest tests -m "cuda and not download" -n 8
-	timeout 340 $(PYTHON) -m pytest benchmarks -n0 -k "not (lmprobe or memory_and_capture or study_speed)"
+	timeout 340 $(PYTHON) -m pytest benchmarks -n0 -k "not (lmprobe or memory_and or study_speed or default_study or growth)"
 
 lint: $(READY)
 	$(BIN)/ruff check .

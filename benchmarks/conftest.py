@@ -1,4 +1,4 @@
-"""Each benchmark times probegate beside its baseline, and the run ends with their ratios."""
+"""Each benchmark sets a figure beside its target, and the run ends with a table of them."""
 
 import time
 
@@ -7,11 +7,19 @@ import torch
 
 from probegate.probes import hardware
 
-_RATIOS = pytest.StashKey[list]()
+_ROWS = pytest.StashKey[list]()
 
 
 @pytest.fixture
-def versus(benchmark, request):
+def figure(request):
+    def note(measured, target):
+        request.config.stash.setdefault(_ROWS, []).append((request.node.name, measured, target))
+
+    return note
+
+
+@pytest.fixture
+def versus(benchmark, figure):
     """Times both, after a warm-up of ours. A baseline run on 1/`scale` of the work is scaled up."""
 
     def compare(ours, baseline, target, scale=1, rounds=1):
@@ -22,9 +30,7 @@ def versus(benchmark, request):
         expected = baseline()
         theirs, mine = (time.perf_counter() - start) * scale, benchmark.stats.stats.mean
         benchmark.extra_info |= {"baseline_seconds": theirs, "ratio": theirs / mine}
-        request.config.stash.setdefault(_RATIOS, []).append(
-            (request.node.name, mine, theirs, target)
-        )
+        figure(f"{mine:.2f} s against {theirs:.2f} s is {theirs / mine:.1f}x", f"{target}x")
         return result, expected
 
     return compare
@@ -33,12 +39,8 @@ def versus(benchmark, request):
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
     """A table for docs/speed.md."""
-    if ratios := config.stash.get(_RATIOS, []):
+    if rows := config.stash.get(_ROWS, []):
         machine = hardware.describe(hardware.choose_device())
         lines = [f"On {machine['device']} ({machine['name']}), torch {torch.__version__}:", ""]
-        lines += ["| benchmark | probegate | baseline | ratio | target |", "|---" * 5 + "|"]
-        lines += [
-            f"| {name} | {mine:.2f} s | {theirs:.2f} s | {theirs / mine:.1f}x | {target}x |"
-            for name, mine, theirs, target in ratios
-        ]
-        terminalreporter.write_line("\n".join(lines))
+        lines += ["| benchmark | measured | target |", "|---" * 3 + "|"]
+        terminalreporter.write_line("\n".join(lines + [f"| {' | '.join(row)} |" for row in rows]))

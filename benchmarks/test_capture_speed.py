@@ -32,6 +32,12 @@ def prompts_of(source, request):
     shared = request.getfixturevalue("shared_data")
     if source == "many short":
         return inputs.alpaca_prompts(shared, inputs.by_device(256, 2000))
+    if source == "every turn":
+        long = [chat for chat in inputs.transcripts(shared, 2000) if len(chat) > 16][:8]
+        return [chat[:end] for chat in long for end in range(2, len(chat), 2)]
+    if source == "few-shot":
+        texts = inputs.alpaca_prompts(shared, 200)
+        return [f"{' '.join(texts[row % 4 : 80 : 4])} {texts[row]}" for row in range(80, 200)]
     return inputs.transcripts(shared, 32)
 
 
@@ -42,6 +48,8 @@ def prompts_of(source, request):
         ("many short", plain_loop, inputs.by_device(3.5, 10)),
         ("many short", sorted_loop, inputs.by_device(2, 4)),
         ("32 transcripts, no shared prefix", sorted_loop, 1),
+        ("every turn", sorted_loop, 6),
+        ("few-shot", sorted_loop, 6),
     ],
 )
 def test_capture(source, baseline, target, versus, request):
@@ -58,6 +66,18 @@ def test_capture(source, baseline, target, versus, request):
     error = np.linalg.norm(ours - plain, axis=2) / np.linalg.norm(plain, axis=2)
     print(f"largest relative error {error.max():.1e}")
     assert error.max() < 1e-4
+
+
+def test_capture_of_a_third_of_the_layers(versus, shared_data):
+    """The baseline is probegate's own capture of all layers."""
+    (model, tokenizer), prompts = inputs.small_model(), inputs.alpaca_prompts(shared_data, 512)
+    last = model.config.num_hidden_layers // 3
+    early, whole = versus(
+        lambda: probegate.extract(model, tokenizer, prompts, last_layer=last),
+        lambda: probegate.extract(model, tokenizer, prompts),
+        target=3,
+    )
+    np.testing.assert_array_equal(early, whole[: last + 1])
 
 
 def test_capture_against_lmprobe(versus, shared_data):

@@ -10,6 +10,7 @@ from threadpoolctl import threadpool_limits
 
 import probegate
 from benchmarks import inputs
+from benchmarks.test_study_speed import correlated
 
 ROWS, WIDTH, FITS = 1552, 1536, 1000
 BASELINE_FITS = 100
@@ -18,6 +19,8 @@ BASELINE_FITS = 100
 def features(kind, request):
     if kind == "gaussian":
         return np.random.default_rng(0).standard_normal((ROWS, WIDTH), dtype=np.float32)
+    if kind == "power law":
+        return scale(correlated(1, ROWS, WIDTH)[0][0].astype(np.float64)).astype(np.float32)
     prompts = inputs.alpaca_prompts(request.getfixturevalue("shared_data"), ROWS)
     layers = probegate.extract(*inputs.small_model(), prompts)[[10, 18, 26]]
     return scale(np.hstack(list(layers))[:, :WIDTH].astype(np.float64)).astype(np.float32)
@@ -28,7 +31,7 @@ def fit_each(x, columns):
         return [LogisticRegression(max_iter=1000).fit(x, y).predict_proba(x)[:, 1] for y in columns]
 
 
-@pytest.mark.parametrize("kind", ["activations", "gaussian"])
+@pytest.mark.parametrize("kind", ["activations", "power law", "gaussian"])
 def test_permuted_fits(kind, versus, request):
     x, rng = features(kind, request), np.random.default_rng(0)
     y = np.stack([rng.permutation(ROWS) < 0.275 * ROWS for _ in range(FITS)], axis=1)
@@ -43,7 +46,7 @@ def test_permuted_fits(kind, versus, request):
         fits, theirs = versus(
             lambda: probegate.fit_logistic(x, y),
             baseline,
-            target=inputs.by_device(50, 200),
+            target=inputs.by_device(60, 200),
             scale=FITS / BASELINE_FITS,
         )
     judge = LogisticRegression(solver="newton-cholesky", tol=1e-10)
@@ -53,3 +56,17 @@ def test_permuted_fits(kind, versus, request):
         f"off a converged fit: ours {error:.4f}, baseline {np.abs(theirs[0][:3] - exact).max():.4f}"
     )
     assert error < 0.01
+
+
+def test_permuted_fits_beside_himalaya(versus, request):
+    """It has no logistic loss, but its ridge fits can serve a permutation test too."""
+    ridge = pytest.importorskip("himalaya.kernel_ridge")
+    pytest.importorskip("himalaya.backend").set_backend("torch")
+    x, rng = features("power law", request), np.random.default_rng(0)
+    y = np.stack([rng.permutation(ROWS) < 0.275 * ROWS for _ in range(FITS)], axis=1)
+    model = ridge.KernelRidge(alpha=4.0, fit_intercept=True)  # the logistic loss's curvature at 0
+    model.fit(x[:50], y[:50, :2].astype("f4"))
+    fits, theirs = versus(
+        lambda: probegate.fit_logistic(x, y), lambda: model.fit(x, y.astype("f4")).predict(x), 2
+    )
+    assert np.corrcoef(x @ fits.coef[0], theirs[:, 0])[0, 1] > 0.9

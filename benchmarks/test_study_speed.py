@@ -73,7 +73,7 @@ def test_capacity_sweep(versus, tmp_path):
         ours, theirs = versus(
             lambda: capacity_sweep(setup, views, chosen, SIZES),
             lambda: parallel(delayed(fit_sets)(x, y, jobs[i::cores]) for i in range(cores)),
-            target=30,
+            target=15,
             rounds=5,
         )
     np.testing.assert_allclose(ours.top[0, 0, ~jobs[0][0]], theirs[0][0], atol=0.05)

@@ -32,7 +32,7 @@ class CaptureEvidence(TypedDict, total=False):
 def test_capture_audit(
     study: Study, sites: list[Site], activation_source: ActivationSource, scope: Scope
 ) -> Finding:
-    """Activations are finite. With a model, they agree at every layer with a plain forward pass
+    """Activations are finite. With a model, they agree at every captured layer with a plain pass
     of one prompt at a time, on sampled rows, within four times the dtype's measured noise. So
     does each token of those rows' completions, where they give the labels or are read."""
     activations = activation_source.read(Reading.of(sites))
@@ -51,7 +51,8 @@ def test_capture_audit(
     rows = np.array(list(dict.fromkeys([by_length[0], by_length[-1], *drawn])))
     audited = [prompts[row] for row in rows]
     reference = model.store.measure("audit", model.reference, audited, sites[0].component)
-    captured = np.stack([activations.layer(layer, rows) for layer in activation_source.layers])
+    captured = np.stack([activations.layer(layer, rows) for layer in activations.readers])
+    reference = {name: reference[name][: len(captured)] for name in ("plain", "jittered")}
     error = relative_error(captured, reference["plain"])
     for layer, stored in activations.tokens.items():
         for places, values in stored.stream(rows):

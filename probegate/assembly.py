@@ -4,11 +4,21 @@ import html
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from probegate import reports
+from probegate.probes.arrays import Arrays
+from probegate.probes.errors import StudyError
 from probegate.probes.records import Provenance
+from probegate.probes.store.store import Store
+from probegate.probes.study.imports import source_hash
 from probegate.probes.study.loading import study_name
 from probegate.probes.study.privacy import usual_folders, without_paths
 from probegate.probes.verdicts import (
@@ -21,6 +31,7 @@ from probegate.probes.verdicts import (
     judge_claim,
 )
 from probegate.reports.files import write_reports
+from probegate.reports.pictures import draw_all, draw_anew
 from probegate.reports.terminal import render_summary
 
 WHOLE_STUDY = "all"
@@ -32,11 +43,10 @@ class DisplayedReport(Report):
     _charts: list[dict[str, Any]]
 
     def _repr_html_(self) -> str:
-        from probegate.reports.figures import draw_all
         from probegate.reports.html import render_html
 
         page = html.escape(
-            render_html(self, *draw_all(self, self._charts))
+            render_html(self, *draw_all(self, self._charts, draw_anew))
         )  # a frame holds its styles
         size = 'style="width: 100%; height: 40rem; border: 0"'
         return f'<iframe title="probegate report" sandbox {size} srcdoc="{page}"></iframe>'
@@ -109,10 +119,11 @@ class Assembly:
         report._charts = self._charts()
         return report
 
-    def write(self, report: Report) -> None:
+    def write(self, report: Report, cache: Path | None) -> None:
         studies = self._studies.values()
         probes = [study.probes.get(plan.key) for study in studies for plan in study.plans]
-        write_reports(report, self._folder, probes, self._charts())
+        with closing(store := Store(cache)):
+            write_reports(report, self._folder, probes, self._charts(), partial(_drawn, store))
 
     def _charts(self) -> list[dict[str, Any]]:
         """For each claim, by check."""
@@ -140,6 +151,19 @@ class Assembly:
             "device_map": next(filter(None, (r["device_map"] for r in records)), None),
             "seconds": {stage: round(total, 3) for stage, total in seconds.items()},
         }
+
+
+def _drawn(store: Store, text: str) -> tuple[bytes, bytes]:
+    def compute() -> Arrays:
+        png, pdf = (np.frombuffer(each, np.uint8) for each in draw_anew(text))
+        return {"png": png, "pdf": pdf}
+
+    code = source_hash(Path(reports.__path__[0]) / "figures.py"), version("matplotlib")
+    try:
+        found = store.arrays("figures", [text, code], compute)
+    except StudyError:  # a cache that is read-only or full must not cost the report
+        return draw_anew(text)
+    return found["png"].tobytes(), found["pdf"].tobytes()
 
 
 def _names(files: Sequence[str]) -> dict[str, str]:

@@ -39,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     add("init", _init, "write a starter study and a CI workflow here")
     lock = add("lock", _lock, "pre-register a study's claims before the first run")
     lock.add_argument("study", type=Path)
-    purpose = "fill the cache with labels and activations; shards under torchrun"
+    purpose = "fill the cache for a study; shards under torchrun"
     add("prepare", _prepare, purpose, *_PYTEST_OPTIONS).add_argument("study", type=Path)
     purpose = "write a sample of the labels, and those that the probe disputes, for you to check"
     labels = add("labels", _labels, purpose, *_PYTEST_OPTIONS)

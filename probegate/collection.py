@@ -36,15 +36,10 @@ def _runner_for(config: pytest.Config, path: Path, for_tests: bool = False) -> S
             torch.set_num_threads(min(torch.get_num_threads(), share))
             threadpool_limits(share, user_api="blas")
     if (key := (path, for_tests)) not in runners:
-        cache, device = config.getoption("probe_cache"), config.getoption("probe_device")
-        file = load_study(path)
+        file, device = load_study(path), config.getoption("probe_device")
         if worker and not (file.study.model and file.study.model.max_memory):
             device = device_of_worker(device, int(worker["workerid"].removeprefix("gw")))
-        options = Options(
-            cache=config.invocation_params.dir / Path(cache).expanduser() if cache else None,
-            model=config.getoption("probe_model"),
-            device=device,
-        )
+        options = Options(Gate.of(config).cache, config.getoption("probe_model"), device)
         runners[key] = StudyRunner(file, options)
         config.add_cleanup(runners[key].close)
     return runners[key]

@@ -40,10 +40,8 @@ class Detector:
         names = ("position", "component", "max_new_tokens")
         keys = {name: self.description[name] for name in names if name in self.description}
         keys |= self.description["template"]
-        found, layer = (
-            extract(model, tokenizer, prompts, columns=columns, **keys),
-            self.description["layer"],
-        )
+        layer = self.description["layer"]
+        found = extract(model, tokenizer, prompts, columns=columns, last_layer=layer, **keys)
         if isinstance(found, list):
             return np.array([self.score_tokens(tokens[layer]) for tokens in found])
         return self.score_activations(found[layer])

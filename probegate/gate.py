@@ -28,6 +28,8 @@ class Gate:
         self.config = config
         folder = Path(config.getoption("probe_report")).expanduser()
         self.folder = config.invocation_params.dir / folder
+        cache = config.getoption("probe_cache")
+        self.cache = config.invocation_params.dir / Path(cache).expanduser() if cache else None
         self.is_worker = hasattr(config, "workerinput")
         self.terminal: TextIO | None = None
         with suppress(OSError):  # output capture is off just now, so this is the real terminal
@@ -146,7 +148,7 @@ class Gate:
             again = {test: True for test, key in claim_of.items() if not judged[key].green}
             cache.set("cache/lastfailed", cache.get("cache/lastfailed", {}) | again)
         try:
-            assembly.write(self.report)
+            assembly.write(self.report, self.cache)
         except (OSError, StudyError) as error:
             cause = getattr(error, "strerror", error)
             message = f"cannot write the report to {self.folder}: {cause}"

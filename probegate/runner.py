@@ -210,7 +210,7 @@ def run(
         raise StudyError(f"{runner.file.title}: {runner.input_error}") from runner.input_error
     result = assembly.report()
     if report is not None:
-        assembly.write(result)
+        assembly.write(result, options.cache)
     return result
 
 

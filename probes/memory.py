@@ -4,6 +4,7 @@ import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -44,13 +45,19 @@ def backing_off(
             torch.cuda.empty_cache()  # only here, once the traceback has let go of its tensors
 
 
-def free_memory() -> int:
+@cache
+def total_memory() -> int:
     """In bytes, within any container's limit."""
-    free: int = psutil.virtual_memory().available
+    total: int = psutil.virtual_memory().total
     for limit in map(Path, _CONTAINER_LIMITS):
         with suppress(OSError, ValueError):  # there is no such limit
-            free = min(free, int(limit.read_text()) - psutil.Process().memory_info().rss)
-    return free
+            total = min(total, int(limit.read_text()))
+    return total
+
+
+def free_memory() -> int:
+    unused = total_memory() - psutil.Process().memory_info().rss
+    return int(min(unused, psutil.virtual_memory().available))
 
 
 def is_out_of_memory(error: Exception) -> bool:

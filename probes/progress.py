@@ -1,23 +1,38 @@
-"""Progress bars for stages that turn out to be long."""
+"""Progress of stages that turn out to be long: a bar on a terminal, and one line in a log."""
 
 import sys
-from typing import Any, TextIO
+import time
+from typing import TYPE_CHECKING, Any, TextIO
 
 from tqdm import tqdm
 
 # The pytest plugin points this at the real terminal, past output capture.
 stream: TextIO | None = None
+_QUIET_SECONDS = {True: 2.0, False: 10.0}  # on a terminal, and in a log
+
+_Base = tqdm[Any] if TYPE_CHECKING else tqdm
 
 
-def progress_bar(stage: str, total: int, unit: str) -> "tqdm[Any]":
-    target = stream or sys.stderr
-    interactive = target.isatty()
-    return tqdm(
-        desc=stage,
-        total=total,
-        unit=unit,
-        file=target,
-        leave=False,
-        delay=2 if interactive else 10,
-        mininterval=0.2 if interactive else 30,
-    )
+class Progress(_Base):  # type: ignore[misc, valid-type]
+    """It takes tqdm's arguments, so that the hub's client and transformers can use it too."""
+
+    last_logged = ""
+
+    def __init__(self, *args: Any, **keys: Any) -> None:
+        target = stream or sys.stderr
+        self._is_terminal, self._has_logged = target.isatty(), False
+        delay = _QUIET_SECONDS[self._is_terminal]
+        self._shown_from = time.monotonic() + delay
+        keys.pop("name", None)
+        super().__init__(*args, **keys | {"file": target, "leave": False, "delay": delay})
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        if time.monotonic() < self._shown_from:
+            return False
+        if self._is_terminal:
+            return bool(super().display(msg, pos))
+        if msg is None and not self._has_logged and self.desc != Progress.last_logged:
+            Progress.last_logged, self._has_logged = self.desc, True
+            print(f"\nprobegate: {self.desc}, at {self.n:,} of {self.total or 0:,}", file=self.fp)
+            self.fp.flush()
+        return False

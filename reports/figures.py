@@ -2,9 +2,7 @@
 
 import io
 import json
-from dataclasses import asdict, dataclass
-from functools import cache
-from typing import Any, cast
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -12,15 +10,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from probegate.probes.records import Chart, Curve, Level, Series, Tone
-from probegate.probes.verdicts import Report, shortened
+from probegate.probes.records import Chart, Level, Series
+from probegate.probes.verdicts import shortened
 from probegate.reports.wording import printable
 
 _COLOURS = {"main": "#1b4f8a", "second": "#b3541e", "quiet": "#666666", "claimed": "black"}
 _DASHES: dict[str, Any] = {"main": "-", "second": "-.", "quiet": ":", "claimed": (0, (8, 3))}
 _MOST_TICKS = 8
-_MARKS = ["o-", "s--", "^:", "D-.", "v-", "P--", "x:"]
-_TONES: list[Tone] = ["main", "second", "quiet", "claimed"]
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "legend.fontsize": 8,
@@ -34,42 +30,8 @@ _STYLE: dict[Any, Any] = {
 }
 
 
-@dataclass(frozen=True)
-class Picture:
-    description: str
-    png: bytes
-    pdf: bytes
-
-
-def draw_all(
-    report: Report, charts: list[dict[str, Any]]
-) -> tuple[list[dict[str, list[Picture]]], dict[tuple[str, str], Picture]]:
-    """Each claim's pictures by check, from JSON values; and its variants' curves together."""
-    draw = cache(_picture)  # claims often share a chart
-    by_claim = [
-        {k: [draw(json.dumps(each)) for each in v] for k, v in own.items()} for own in charts
-    ]
-    curves: dict[tuple[str, str], list[Series]] = {}
-    for claim in (claim for claim in report.claims if claim.variant):
-        for found in (cast(Curve, check.evidence) for check in claim.checks):
-            if Curve.__required_keys__ <= found.keys():
-                drawn, label = (
-                    curves.setdefault((claim.study, claim.id), []),
-                    f"{claim.variant}{' (red)' * (not claim.green)}",
-                )
-                style, tone = _MARKS[len(drawn) % len(_MARKS)], _TONES[len(drawn) % len(_TONES)]
-                bounds = np.transpose([found["lower"], found["upper"]]).tolist()
-                drawn.append(Series(label, found["layers"], found["auroc"], style, tone, bounds))
-    about = "The probe's held-out score at each layer, under each variant."
-    overlays = {key: Chart(about, "layer", "held-out score", each) for key, each in curves.items()}
-    return by_claim, {
-        key: draw(json.dumps(asdict(chart)))
-        for key, chart in overlays.items()
-        if len(chart.series) > 1
-    }
-
-
-def _picture(text: str) -> Picture:
+def drawn(text: str) -> tuple[bytes, bytes]:
+    """A chart's JSON as PNG and as PDF."""
     keys = json.loads(text)
     keys["series"] = [Series(**each) for each in keys["series"]]
     chart = Chart(**keys | {"levels": [Level(**each) for each in keys["levels"]]})
@@ -85,7 +47,7 @@ def _picture(text: str) -> Picture:
         png, pdf = io.BytesIO(), io.BytesIO()
         figure.savefig(png, format="png", dpi=300, pil_kwargs={"compress_level": 3})
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-    return Picture(chart.description, png.getvalue(), pdf.getvalue())
+    return png.getvalue(), pdf.getvalue()
 
 
 def _draw(axes: Axes, chart: Chart) -> None:

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
@@ -14,6 +14,9 @@ from probegate.probes.atomic import write_atomically
 from probegate.probes.errors import StudyError
 from probegate.probes.verdicts import ClaimResult, Report
 from probegate.reports.wording import study_keys
+
+if TYPE_CHECKING:
+    from probegate.reports.pictures import Drawing
 
 JSON_NAME, LATEX_NAME = "report.json", "claims.tex"
 _MANIFEST, _LOCK = ".probegate-files", ".probegate-lock"
@@ -63,16 +66,20 @@ def _hash(content: bytes) -> str:
 
 
 def write_reports(
-    report: Report, folder: Path, probes: list[Any], charts: list[dict[str, Any]]
+    report: Report,
+    folder: Path,
+    probes: list[Any],
+    charts: list[dict[str, Any]],
+    drawing: "Drawing",
 ) -> None:
     """Both lists are in the claims' order. Only the exported probes of passing claims are kept."""
-    # Imported here because removing an old report must not wait for matplotlib.
-    from probegate.reports.figures import draw_all
+    # Imported here because removing an old report must not wait for them.
     from probegate.reports.html import render_html
     from probegate.reports.latex import render_latex
     from probegate.reports.markdown import render_markdown
+    from probegate.reports.pictures import draw_all
 
-    pictures, overlays = draw_all(report, charts)
+    pictures, overlays = draw_all(report, charts, drawing)
     keys, files = study_keys(report, r"[^\w-]", "_"), dict[str, bytes]()
     figures = {f"{keys[study]}.{claim}.variants": each for (study, claim), each in overlays.items()}
     for claim, drawn, probe in zip(report.claims, pictures, probes, strict=True):

@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from probegate.probes.records import ShadedRow, Shading
 from probegate.probes.verdicts import Report
 from probegate.reports import wording
-from probegate.reports.figures import Picture
+from probegate.reports.pictures import Picture
 
 _DRAWN_ONLY = {"null_histogram", *Shading.__annotations__}
 _INTERVAL_OR_SHORT = 2

@@ -35,7 +35,7 @@ def no_checks_of_earlier_tests(monkeypatch):
 @pytest.fixture
 def no_figures(monkeypatch):
     monkeypatch.setattr(
-        "probegate.reports.figures.draw_all", lambda _, charts: ([{}] * len(charts), {})
+        "probegate.reports.pictures.draw_all", lambda _, charts, how: ([{}] * len(charts), {})
     )
 
 

@@ -85,7 +85,7 @@ def test_batches_leave_room_for_recurrent_state(new_tokens, monkeypatch):
     state = (
         config.layer_types.count("linear_attention") * config.linear_num_value_heads * 128**2 * 4
     )
-    monkeypatch.setattr(batching, "_CPU_CACHE_BYTES", 10 * state)
+    monkeypatch.setattr(batching, "_CPU_CACHE_BYTES", (10 * state,) * 2)
     batches = list(batching.plan_batches(Anatomy(model), [4] * 100, 0, new_tokens))
     assert 5 <= max(map(len, batches)) <= 10
 

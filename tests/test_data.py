@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 
 from probegate.checks.registry import load_study
 from probegate.probes import files
-from probegate.probes.data import duplicates
+from probegate.probes.data import duplicates, similar_texts
 from probegate.probes.data.dataset import load_dataset
 from probegate.probes.data.prompts import as_prompt
 from probegate.probes.data.sample import Sample, by_first_appearance
@@ -228,17 +228,19 @@ def test_near_duplicates_are_grouped_and_shared_instructions_are_not():
     request = "Write a short story about a lighthouse keeper who befriends a seal in winter"
     texts = [request, request.upper() + "!", "Please " + request, *distinct_texts(30)]
     for preamble in ("", "You are being evaluated; answer with care and at length. " * 5):
-        pairs = duplicates.similar_text_pairs([duplicates.plain_text(preamble + t) for t in texts])
+        pairs = similar_texts.similar_text_pairs(
+            [similar_texts.plain_text(preamble + t) for t in texts]
+        )
         assert groups_of(pairs, 33) == [0, 0, 0, *range(1, 31)]
 
 
 def test_the_candidate_search_finds_what_comparing_all_pairs_finds():
     rng, words = np.random.default_rng(0), distinct_texts(9)
     texts = sorted({" ".join(" ".join(rng.choice(words, 5)).split()) for _ in range(200)})
-    vectors = duplicates._ngram_vectors(texts).toarray()
-    expected = np.argwhere(np.triu(vectors @ vectors.T >= duplicates.TEXT_SIMILARITY, 1))
+    vectors = similar_texts._ngram_vectors(texts).toarray()
+    expected = np.argwhere(np.triu(vectors @ vectors.T >= similar_texts.TEXT_SIMILARITY, 1))
     assert len(expected) > 20
-    assert sorted(duplicates.similar_text_pairs(texts).tolist()) == expected.tolist()
+    assert sorted(similar_texts.similar_text_pairs(texts).tolist()) == expected.tolist()
 
 
 def test_near_copies_among_activations_are_grouped_and_classes_are_not():

@@ -1,5 +1,6 @@
 """Running out of memory, models that do not fit, and several processes."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,14 +14,33 @@ import probegate
 from probegate.probes.hardware import device_of_worker
 from probegate.probes.models import loading
 from probegate.probes.models.forward import Batch
+from probegate.sharding import prepare_share
 from tests import tiny_models as tiny
-from tests.studies import QUICK, fixtures_of, layer_of, model_study, planted_study
+from tests.studies import QUICK, fixtures_of, model_study, planted_study
 
 CLAIMS = {
     "d": {"kind": "decodable"} | QUICK,
     "s": {"kind": "steers", "target": "I", "prompts": 8, "alphas": 0.2},
     "c": {"kind": "causal", "prompts": 8, "alphas": 0.4},
 }
+# The processes meet before they fill each table, so that neither does all of a tiny model's work.
+SLOW_WORKER = """
+import itertools, os, pathlib, sys, time
+from probegate import cli
+from probegate.probes.store import row_table
+
+share_out, start, calls = row_table.RowTable.share_out, row_table.Progress, itertools.count()
+
+def together(*arguments):
+    pathlib.Path(f"{(call := next(calls))}.{os.environ['RANK']}.met").touch()
+    while len(list(pathlib.Path().glob(f"{call}.*.met"))) < 2:
+        time.sleep(0.005)
+    share_out(*arguments)
+
+row_table.RowTable.share_out = together
+row_table.Progress = lambda **keys: time.sleep(0.1) or start(**keys)
+sys.exit(cli.main())
+"""
 
 
 def reasons(study, **options):
@@ -69,21 +89,29 @@ def test_a_model_that_is_offloaded_gives_the_same_results(tmp_path, device):
     assert reasons(study, device=device) == reasons(whole, device=device)
 
 
-def test_two_processes_fill_the_cache_as_one_would(tmp_path, tiny_llama, monkeypatch):
-    study = model_study(tmp_path, tiny_llama, labels={"behaviour": "[a-m]", "max_new_tokens": 4})
-    alone = fixtures_of(study, cache=tmp_path / "alone")
-    expected = alone["completions"]["text"].tolist(), layer_of(alone, 4)
+def test_two_processes_share_labels_and_steering_as_one_would_do_them(tmp_path, monkeypatch):
+    study = planted_study(tmp_path, "lever", CLAIMS)
+    (tmp_path / "slow.py").write_text(SLOW_WORKER)
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [*launch, "-m", "probegate", "prepare", study, "--probe-cache", "shared"]
-    output = subprocess.run(
-        command, cwd=tmp_path, capture_output=True, text=True, check=True
-    ).stdout
-    assert output.count("of 2: 32 prompts") == 2
+    command = [*launch, "slow.py", "prepare", study, "--probe-cache", "cache"]
+    output = subprocess.check_output(command, cwd=tmp_path, text=True).replace(",", "")
+    shares = np.array(re.findall(r"of 2 ran (\d+) prompts and (\d+) steering", output), int)
+    alone = re.findall(
+        r"(\d+) prompts and (\d+)", prepare_share(study, None, None, None).replace(",", "")
+    )
+    assert shares.sum(axis=0).tolist() == list(map(int, alone[0]))
+    assert (shares > 0.3 * shares.sum(axis=0)).all()
+    expected = [claim.reason for claim in probegate.run(study).claims]
     monkeypatch.setattr(loading, "load_model", lambda *args: pytest.fail("loaded the model"))
-    together = fixtures_of(study, cache=tmp_path / "shared")
-    assert together["completions"]["text"].tolist() == expected[0]
-    np.testing.assert_allclose(layer_of(together, 4), expected[1], atol=1e-4)
+    assert [c.reason for c in probegate.run(study, cache=tmp_path / "cache").claims] == expected
+
+
+def test_a_process_stands_in_for_one_that_is_absent(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    study = planted_study(tmp_path, "lever", {"d": {"kind": "decodable"} | QUICK}, prompts=60)
+    assert prepare_share(study, None, None, None).startswith("Process 2 of 3 ran 60 prompts")
 
 
 def test_xdist_workers_compute_each_costly_thing_once(pytester, run, tiny_llama):

@@ -150,17 +150,20 @@ def test_structural_rigidity(claim: Inert, trials: InertTrials, search: Search |
     In every case and on both sides, the 90% interval of the flip rate lies below the margin, and a
     positive control (a donor's residual, or open_template) does flip the behaviour. The check
     fails, as a lever, if a direction's flip rate is above the margin at some α, and over the whole
-    sweep it flips more than its random control, within max_loss on any preserved source."""
+    sweep it flips more than its random control, within max_loss on any preserved source. Once the
+    full direction is shown to be one, no other is swept."""
     return at_its_layer(_judge(claim, trials), trials.rig, search, claim.margin, absence="pass")
 
 
 def _judge(claim: Inert, trials: InertTrials) -> Finding:
-    margin, lever = claim.margin, _lever(trials, trials.cells, claim.margin)
+    margin, swept = claim.margin, trials.first_cells
+    if not (lever := _lever(trials, swept, margin, len(trials.directions))):
+        lever = _lever(trials, swept := trials.cells, margin)
     others = (
         [] if lever or "ablation" not in claim.also_tried else trials.other_cells(causal.ALPHAS)
     )
     lever = lever or _lever(trials, others, margin)
-    cells = [cell for cell in trials.cells + others if cell.direction in trials.directions]
+    cells = [cell for cell in swept + others if cell.direction in trials.directions]
     rates = [rate_interval(cell.outcomes.flipped, _TAIL) for cell in cells]
     loosest = max(range(len(cells)), key=lambda i: rates[i].upper)
     shown = cells[loosest]
@@ -177,10 +180,10 @@ def _judge(claim: Inert, trials: InertTrials) -> Finding:
         "open_template": trials.opened.summary() if trials.opened else None,
         "prompt_baseline": trials.flips.under_instruction(trials.rig.instructed()),
         "samples": trials.flips.samples(trials.rig, shown.dose, shown.arm, shown.outcomes),
-        "sweep": [_row(cell) for cell in trials.cells],
+        "sweep": [_row(cell) for cell in swept],
         "other_interventions": [{"when": cell.dose.mode, **_row(cell)} for cell in others],
     }
-    chart = _figure(trials.cells, margin)
+    chart = _figure(swept, margin)
     if lever:
         reason = f"Mechanism: lever. {lever}."
         advice = "The direction does move the behaviour: make a causal claim instead."
@@ -231,12 +234,14 @@ def _is_unreadable(trials: InertTrials, claim: Inert) -> bool:
     )
 
 
-def _lever(trials: InertTrials, cells: list[Cell], margin: float) -> str | None:
+def _lever(trials: InertTrials, cells: list[Cell], margin: float, parts: int = 1) -> str | None:
+    """The cells may be one of several equal `parts` of a sweep, and the bounds allow for all."""
     tested = [cell for cell in cells if cell.direction in trials.directions]
     for direction, mode in dict.fromkeys((cell.direction, cell.dose.mode) for cell in tested):
         alike = [cell for cell in cells if cell.dose.mode == mode]
         own = [cell for cell in alike if cell.direction == direction]
-        bounds = [rate_interval(cell.outcomes.flipped, _TAIL / len(tested)).lower for cell in own]
+        tail = _TAIL / (parts * len(tested))
+        bounds = [rate_interval(cell.outcomes.flipped, tail).lower for cell in own]
         gain = _excess(trials, alike, direction, "flipped")
         flipping = (
             own[i] for i in np.argsort(bounds)[::-1] if bounds[i] > margin and gain.lower > 0

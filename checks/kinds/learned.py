@@ -71,7 +71,8 @@ def twins(
     views = [source.views(sites, setup.sample.rows) for source in stored_twins]
     for number in range(count := claim.twins if isinstance(claim.twins, int) else 0):
         twin = scope.get(language_model).untrained_twin(setup.seed * count + number)
-        views.append(twin.source(scope.get(own_answers).locate).views(sites, setup.sample.rows))
+        source = twin.source(scope.get(own_answers).locate, max(site.layer for site in sites))
+        views.append(source.views(sites, setup.sample.rows))
         twin.release()
     return [
         best_reader(f"twin {n}", setup, v, store, f" of twin {n}") for n, v in enumerate(views, 1)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from probegate.probes.arrays import Floats, Ints
-from probegate.probes.data.duplicates import text_points, unit_rows
+from probegate.probes.data.duplicates import unit_rows
+from probegate.probes.data.similar_texts import text_points
 
 _TESTED_ROWS = 2048
 _LEAST_ROWS = 16

@@ -1,7 +1,5 @@
-"""Finds rows that are copies or near-copies of each other, by their text or activations."""
+"""Finds rows that are copies or near-copies of each other, by their keys or activations."""
 
-import re
-import unicodedata
 from collections.abc import Hashable, Sequence
 
 import numpy as np
@@ -13,16 +11,14 @@ from scipy.spatial.distance import squareform
 from scipy.special import gammaincinv
 
 from probegate.probes.arrays import Floats, Ints, random_stream
+from probegate.probes.data.similar_texts import SKETCH_WIDTH
+from probegate.probes.kernels import linear
 
-TEXT_SIMILARITY = 0.8
-_COMMON_NORM = 0.6  # the part of each vector that the candidate search may ignore
-_CHUNK_ROWS = 1024
-_SKETCH_WIDTH = 512
+_CHUNK_ROWS, _DISTANCES_AT_ONCE = 1024, 1 << 22
 _NEIGHBOURS = 128
 _CHANCE_LINKS = 0.01  # for each row, if the rows are independent and Gaussian
 # A copy's distance over that of the rows beyond: among few copies, many, or a tenth of all rows.
 _LOOSEST_FEW, _LOOSEST_MANY, _LOOSEST_SHARE = 0.85, 0.5, 0.3
-_LOCAL_ROWS = 32  # text that more rows share is no sign that they belong together
 
 
 def join_groups(n_rows: int, pairs: Ints) -> Ints:
@@ -38,77 +34,12 @@ def equal_pairs(keys: Sequence[Hashable | None]) -> Ints:
     return np.array([pair for pair in pairs if pair[0] != pair[1]], dtype=np.int64).reshape(-1, 2)
 
 
-def similar_text_pairs(texts: Sequence[str]) -> Ints:
-    """Texts that are close in their character 4-grams.
-
-    4-grams are weighted by log(rows / rows that hold them), so an instruction that every prompt
-    shares does not make them all duplicates.
-    """
-    vectors = _ngram_vectors(texts)
-    rare = _rare_part(vectors)
-    pairs = []
-    transposed = vectors.T.tocsr()
-    for start in range(0, len(texts), _CHUNK_ROWS):
-        partial = (rare[start : start + _CHUNK_ROWS] @ transposed).tocoo()
-        left, right = partial.row + start, partial.col
-        possible = (partial.data >= TEXT_SIMILARITY - _COMMON_NORM) & (left < right)
-        candidates = np.stack([left[possible], right[possible]], axis=1)
-        for block in np.array_split(candidates, 1 + len(candidates) // (16 * _CHUNK_ROWS)):
-            cosines = vectors[block[:, 0]].multiply(vectors[block[:, 1]]).sum(axis=1)
-            pairs.append(block[cosines >= TEXT_SIMILARITY])
-    return np.concatenate(pairs)
-
-
-def plain_text(text: str) -> str:
-    """Without case and punctuation."""
-    folded = unicodedata.normalize("NFKC", text).casefold()
-    return " ".join(re.findall(r"\w+", folded)) or folded
-
-
-def _ngram_vectors(texts: Sequence[str]) -> sparse.csr_array:
-    vocabulary: dict[str, int] = {}
-
-    def distinct_ngrams(text: str) -> Ints:
-        ngrams = (text[i : i + 4] for i in range(len(text) - 2))
-        numbers = {vocabulary.setdefault(ngram, len(vocabulary)) for ngram in ngrams}
-        return np.fromiter(numbers, dtype=np.int32)
-
-    rows = [distinct_ngrams(f" {text} ") for text in texts]
-    columns = np.concatenate(rows)
-    lengths = np.array([len(row) for row in rows])
-    owners = np.repeat(np.arange(len(rows)), lengths)
-    weights = np.log((len(rows) + 1) / np.bincount(columns))[columns]
-    weights /= np.sqrt(np.bincount(owners, weights**2))[owners]
-    return sparse.csr_array((weights, (owners, columns)), shape=(len(rows), len(vocabulary)))
-
-
-def _rare_part(vectors: sparse.csr_array) -> sparse.csr_array:
-    """Each row without its commonest 4-grams, which add at most _COMMON_NORM to any cosine."""
-    entries = vectors.tocoo()
-    order = np.lexsort((entries.data, entries.row))
-    rows, weights = entries.row[order], entries.data[order]
-    kept = np.cumsum(weights**2) - rows > _COMMON_NORM**2  # every earlier row sums to 1
-    return sparse.csr_array((weights[kept], (rows[kept], entries.col[order][kept])), vectors.shape)
-
-
-def text_points(texts: Sequence[str], only_rare: bool) -> Floats:
-    """Points whose products say how much text two rows share."""
-    vectors = _ngram_vectors(texts)
-    count, rng = vectors.shape[1], random_stream(0, "sketch")
-    signs = rng.choice([-1.0, 1.0], count)
-    if only_rare:
-        signs *= np.bincount(vectors.indices) <= _LOCAL_ROWS
-    places = np.arange(count), rng.integers(_SKETCH_WIDTH, size=count)
-    sketch = sparse.csr_array((signs, places), shape=(count, _SKETCH_WIDTH))
-    return np.asarray((vectors @ sketch).astype(np.float32).toarray())
-
-
 def vector_points(layers: Sequence[Floats]) -> Floats:
     """The layers side by side, scaled so that no huge row or coordinate sets the distances."""
     points = np.hstack([_robustly_scaled(layer) for layer in layers])
-    if points.shape[1] <= _SKETCH_WIDTH:
+    if points.shape[1] <= SKETCH_WIDTH:
         return points
-    shape = points.shape[1], _SKETCH_WIDTH
+    shape = points.shape[1], SKETCH_WIDTH
     return points @ random_stream(0, "sketch").standard_normal(shape, np.float32)
 
 
@@ -164,12 +95,8 @@ def _close_pairs(
 ) -> Ints:
     """A row's k nearest are its copies if its neighbour of rank 2k + 16 is much further away."""
     count = min(_NEIGHBOURS, len(among))
-    nearest = [
-        torch.cdist(chunk, points[among]).topk(count, largest=False)
-        for chunk in points.split(_CHUNK_ROWS)
-    ]
-    distances = torch.cat([found.values for found in nearest]).numpy()
-    others = among[torch.cat([found.indices for found in nearest]).numpy()]
+    distances, places = _nearest(points, points[among], count)
+    others = among[places]
     spare = min(16, count // 4)
     ranks = np.arange(fewest, (count - spare + 1) // 2)
     beyond = 2 * ranks + spare
@@ -182,3 +109,13 @@ def _close_pairs(
     pairs = np.stack([rows, others[rows, places]], axis=1)
     close: Ints = pairs[pairs[:, 0] != pairs[:, 1]]
     return close
+
+
+def _nearest(points: torch.Tensor, among: torch.Tensor, count: int) -> tuple[Floats, Ints]:
+    """The search is exact: copies can be too loose for an approximate one to find."""
+    offsets, distances, places = -among.square().sum(dim=1) / 2, [], []
+    for chunk in points.split(max(64, _DISTANCES_AT_ONCE // len(among))):
+        closeness, found = linear(chunk, among, offsets).topk(count)
+        distances.append((chunk.square().sum(1, keepdim=True) - 2 * closeness).clamp(min=0).sqrt())
+        places.append(found.int())
+    return torch.cat(distances).numpy(), torch.cat(places).numpy()

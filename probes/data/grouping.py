@@ -12,6 +12,7 @@ from probegate.probes.arrays import Bools, Floats, Ints
 from probegate.probes.data import duplicates
 from probegate.probes.data.drift import FileOrder, class_residuals
 from probegate.probes.data.sample import Sample, by_first_appearance
+from probegate.probes.data.similar_texts import plain_text, similar_text_pairs
 from probegate.probes.data.splits import MIN_FOLDS
 
 _MANY = 12  # a larger cluster may be a shared passage or a topic, and not one item
@@ -64,7 +65,7 @@ def group_rows(
 ) -> Grouping:
     """All arguments are in the order of `labelled`, whose own groups are not read."""
     joiner = _Joiner(labelled, declared)
-    plain = [duplicates.plain_text(text) for text in texts or []]
+    plain = [plain_text(text) for text in texts or []]
     points = duplicates.vector_points(layers) if layers else np.empty((len(declared), 0))
     if plain:
         joiner.join_copies(plain)
@@ -75,7 +76,7 @@ def group_rows(
     def near_pairs(rows: Ints) -> Ints:
         pairs = [duplicates.similar_vector_pairs(points[rows])]
         if plain:
-            pairs.append(duplicates.similar_text_pairs([plain[row] for row in rows]))
+            pairs.append(similar_text_pairs([plain[row] for row in rows]))
         return np.concatenate(pairs)
 
     joiner.join_near(near_pairs)

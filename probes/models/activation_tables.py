@@ -1,7 +1,6 @@
 """Where the cache keeps a model's activations: each row's means, and some layers' tokens."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -10,31 +9,38 @@ from torch import Tensor
 
 from probegate.probes.arrays import Arrays, Floats, Ints
 from probegate.probes.data.activations import Activations, Tokens
-from probegate.probes.models.capture import Captured
+from probegate.probes.models.capture import Captured, Captures
 from probegate.probes.models.rendering import Encoded
 from probegate.probes.store.keys import digest
-from probegate.probes.store.store import RowTable, Store
+from probegate.probes.store.row_table import RowTable
+from probegate.probes.store.store import Store
 from probegate.probes.study.sites import Reading
 
 
 class ActivationTables:
     def __init__(self, store: Store, model: object, reading: Reading) -> None:
-        self._means = store.table("activations", model, reading.component)
+        self._means = store.table("activations", model, reading.component, reading.deepest)
         self._tokens = {
             layer: store.table("tokens", model, reading.component, layer)
             for layer in reading.token_layers
         }
+        for table in [self._means, *self._tokens.values()]:
+            table.refreshed()
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for table in [self._means, *self._tokens.values()]:
-                stack.enter_context(table.locked())
-            yield
+    def has_means_of(self, prompts: Sequence[Encoded]) -> bool:
+        return not self._means.missing(_keys(prompts))
 
-    def missing(self, prompts: Sequence[Encoded]) -> list[Encoded]:
-        keys, tables = _keys(prompts), [self._means, *self._tokens.values()]
-        return [prompts[i] for i in sorted({i for table in tables for i in table.missing(keys)})]
+    def fill(
+        self, prompts: Sequence[Encoded], compute: Callable[[list[Encoded]], Captures]
+    ) -> None:
+        def work(rows: list[int]) -> Iterator[int]:
+            for done, captured in compute(missing := [prompts[row] for row in rows]):
+                self.add([missing[row] for row in done], captured)
+                yield len(done)
+
+        self._means.share_out(
+            _keys(prompts), work, "activations", "prompt", [*self._tokens.values()]
+        )
 
     def add(self, prompts: Sequence[Encoded], captured: Captured) -> None:
         keys = _keys(prompts)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Literal, get_args
@@ -63,6 +63,10 @@ def stream_of(output: Any) -> Tensor:
 def _on_stream(hook: Hook, hidden: Tensor) -> Tensor | None:
     changed = hook(stream_of(hidden))
     return changed if changed is None or hidden.ndim < 4 else torch.cat([changed[None], hidden[1:]])
+
+
+class _Enough(Exception):
+    pass
 
 
 class Anatomy:
@@ -171,6 +175,19 @@ class Anatomy:
             return None if changed is None else (changed, *output[1:])
 
         return call
+
+    @contextmanager
+    def stopping_after(self, layer: int | None) -> Iterator[None]:
+        """Ends a pass, and the block of code, once other hooks have seen this layer."""
+
+        def stop(*call: Any) -> None:
+            raise _Enough
+
+        with ExitStack() as stack:
+            if layer is not None:  # the first block always runs, since its cache counts the tokens
+                stack.enter_context(self.blocks[max(layer, 1) - 1].register_forward_hook(stop))
+            with suppress(_Enough):
+                yield
 
     @contextmanager
     def skipping_to(self, layer: int) -> Iterator[None]:

@@ -70,6 +70,7 @@ class Answered:
 
 
 def _captured(spans: list[Tensor], reading: Reading) -> Captured:
+    spans = [span[: len(reading.layers(len(span)))] for span in spans]
     means = torch.stack([span.float().mean(dim=1) for span in spans], dim=1).cpu().numpy()
     tokens = {
         layer: pad_sequence([span[layer] for span in spans], batch_first=True).cpu()

@@ -1,10 +1,13 @@
 """Groups sequences into batches of nearly equal length, sized by tokens."""
 
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from itertools import compress, count
+from operator import ne
 
+import numpy as np
 import torch
 
+from probegate.probes.memory import total_memory
 from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.forward import Prefix
 from probegate.probes.models.rendering import Encoded
@@ -13,7 +16,8 @@ _MAX_PADDING = 0.1
 # What one more forward pass costs, in tokens: less padding than this is not worth a new batch.
 _PASS_OVERHEAD_TOKENS = {"cpu": 48, "cuda": 2048}
 _CPU_BATCH_TOKENS = 1536  # larger batches fall out of cache and run slower
-_CPU_CACHE_BYTES = 1_800_000_000
+_CPU_CACHE_BYTES, _CPU_CACHE_SHARE = (1.8e9, 4.5e9), 0.2  # of all the memory, within these bounds
+_CACHES_AT_ONCE = 3
 
 
 def shared_prefix(prompts: Sequence[Encoded]) -> tuple[int, ...]:
@@ -21,8 +25,12 @@ def shared_prefix(prompts: Sequence[Encoded]) -> tuple[int, ...]:
     if len(prompts) < 2:
         return ()
     heads = [prompt.ids[: prompt.start] for prompt in prompts]
-    pairs = zip(min(heads), max(heads), strict=False)  # these two differ the earliest
-    return tuple(token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    return min(heads)[: common_length(min(heads), max(heads))]  # these two differ the earliest
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    differences = compress(count(), map(ne, first, second))
+    return next(differences, min(len(first), len(second)))
 
 
 def plan_batches(
@@ -32,14 +40,17 @@ def plan_batches(
     new_tokens: int = 0,
     traced: int = 0,
     reach: int = 0,
+    keeps_cache: bool = False,
 ) -> Iterator[list[int]]:
     """Row numbers for each batch, longest first so that a lack of memory shows at once.
 
     Each row is computed from token `shared` on, and continues for `new_tokens`, or at most for
-    `reach`. Of those, so many `traced` components are kept at every layer.
+    `reach`. Of those, so many `traced` components are kept at every layer. Rows that do not
+    continue hold one layer's cache at a time, unless the batch `keeps_cache` for others.
     """
     (computed_limit, cached_limit), state = _token_limits(anatomy, traced), _state_tokens(anatomy)
     overhead = _PASS_OVERHEAD_TOKENS.get(anatomy.device.type, 48) * (1 + new_tokens)
+    held = _CACHES_AT_ONCE * (1 if keeps_cache else 1 / anatomy.shape.n_layers)
     batch: list[int] = []
     padding = 0
     for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
@@ -50,7 +61,7 @@ def plan_batches(
         is_full = (
             n_rows * (longest + new_tokens + state) > cached_limit
             if new_tokens
-            else computed > computed_limit or n_rows * state > cached_limit
+            else computed > computed_limit or n_rows * (state + held * longest) > cached_limit
         )
         is_full |= padding > 0 and not anatomy.allows("padding", longest + max(new_tokens, reach))
         if batch and (is_full or padding > max(overhead, _MAX_PADDING * computed)):
@@ -92,7 +103,8 @@ def _token_limits(anatomy: Anatomy, traced: int = 0) -> tuple[int, int]:
     shape = anatomy.shape
     cached_bytes += traced * shape.n_layers * shape.width * anatomy.model.dtype.itemsize
     if anatomy.device.type != "cuda":
-        return _CPU_BATCH_TOKENS, int(_CPU_CACHE_BYTES / cached_bytes)
+        room = np.clip(_CPU_CACHE_SHARE * total_memory(), *_CPU_CACHE_BYTES)
+        return _CPU_BATCH_TOKENS, int(room / cached_bytes)
     device = anatomy.device
     reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     free = (torch.cuda.mem_get_info(device)[0] + reusable) / 3

@@ -1,4 +1,4 @@
-"""Reads every layer at each prompt's site."""
+"""Reads the layers at each prompt's site."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,10 +10,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from probegate.probes.arrays import Floats
-from probegate.probes.memory import backing_off
 from probegate.probes.models.anatomy import Anatomy
-from probegate.probes.models.batching import plan_batches, shared_prefix
-from probegate.probes.models.forward import Prefix
+from probegate.probes.models.forward import Batch, Tokens
+from probegate.probes.models.prefix_tree import PrefixTree
 from probegate.probes.models.rendering import Encoded
 from probegate.probes.study.sites import Reading
 
@@ -24,6 +23,9 @@ _LAST_TOKEN = Reading()
 class Captured:
     means: Floats  # [layers, rows, width]
     tokens: dict[int, Tensor]  # by layer, [rows, tokens, width] in the model's dtype, padded with 0
+
+
+Captures = Iterator[tuple[list[int], Captured]]  # each batch's row numbers, and its activations
 
 
 def site_mask(prompts: Sequence[Encoded], hidden: Tensor) -> Tensor:
@@ -60,8 +62,9 @@ def recording(
         if layer in reading.token_layers:
             tokens[layer] = _read_tokens(hidden, prompts)
 
-    layers, result = range(anatomy.shape.n_layers), list[Captured]()
-    with anatomy.watching({layer: partial(record, layer) for layer in layers}, reading.component):
+    layers, result = reading.layers(anatomy.shape.n_layers), list[Captured]()
+    readers = {layer: partial(record, layer) for layer in layers}
+    with anatomy.watching(readers, reading.component), anatomy.stopping_after(reading.deepest):
         yield result
     stacked = torch.stack([means[layer].to(means[0].device) for layer in layers])
     result.append(Captured(stacked.cpu().numpy(), tokens))
@@ -69,17 +72,12 @@ def recording(
 
 def capture(
     anatomy: Anatomy, prompts: Sequence[Encoded], reading: Reading = _LAST_TOKEN
-) -> Iterator[tuple[list[int], Captured]]:
-    """Yields each batch's row numbers and its activations."""
+) -> Captures:
     prompts = [p.up_to_site() if anatomy.allows("sharing", len(p.ids)) else p for p in prompts]
-    prefix = Prefix(anatomy, shared_prefix(prompts))
 
-    def run(rows: list[int]) -> Captured:
-        chosen = [prompts[row] for row in rows]
-        batch, rest = prefix.start([prompt.ids for prompt in chosen], room=0)
-        with recording(anatomy, chosen, reading) as recorded:
-            batch.feed(rest)
+    def feed(rows: list[int], batch: Batch, tokens: list[Tokens]) -> Captured:
+        with recording(anatomy, [prompts[row] for row in rows], reading) as recorded:
+            batch.feed(tokens)
         return recorded[0]
 
-    lengths = [len(prompt.ids) for prompt in prompts]
-    return backing_off(plan_batches(anatomy, lengths, len(prefix.ids)), run)
+    return iter(PrefixTree(anatomy, prompts, feed))

@@ -33,6 +33,7 @@ def extract(
     pool: str | None = None,
     columns: Mapping[str, Sequence[str]] | None = None,
     max_new_tokens: int = 128,
+    last_layer: int | None = None,
     **template: Any,
 ) -> Any:
     """A float32 array [blocks + 1, prompts, width], with the chat template applied.
@@ -40,7 +41,8 @@ def extract(
     A prompt is a string or a list of messages. `position` and `component` are as in a study file,
     and `template` takes its `chat`, `system_prompt`, `prefill` and `template_args`. `columns` holds
     each prompt's text for a position that names a column. A position with `each` gives a list with
-    an array [blocks + 1, tokens, width] for each prompt, unless `pool` is "mean".
+    an array [blocks + 1, tokens, width] for each prompt, unless `pool` is "mean". With
+    `last_layer`, the model is run and the result is given only up to that layer.
     """
     if isinstance(prompts, str):
         raise TypeError("prompts must be a list of prompts, not one string")
@@ -50,10 +52,13 @@ def extract(
         raise StudyError('here pool can only be "mean", with each: other pools need a probe')
     anatomy = Anatomy(model)
     shape, is_each = anatomy.shape, isinstance(site, EachOf) and pool is None
-    reading = Reading(site, part, tuple(range(shape.n_layers)) * is_each)
+    if last_layer not in (None, *range(shape.n_layers)):
+        raise StudyError(f"last_layer must be from 0 to {shape.n_layers - 1}, not {last_layer!r}")
+    layers = Reading(deepest=last_layer).layers(shape.n_layers)
+    reading = Reading(site, part, tuple(layers) * is_each, last_layer)
     renderer = Renderer(tokenizer, Template(**template), shape.context_length)
     places = [f"prompts[{row}]" for row in range(len(prompts))]
-    found: Any = np.empty((len(prompts), shape.n_layers, shape.width), np.float32)
+    found: Any = np.empty((len(prompts), len(layers), shape.width), np.float32)
     found = [None] * len(prompts) if is_each else found
     if places:
         chats = list(map(as_prompt, prompts, places))

@@ -1,7 +1,7 @@
 """Forward passes over a batch whose rows share a prefix that is computed once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -65,6 +65,11 @@ class Batch:
             )
         return Batch(self.anatomy, cache, self.mask[index], self.ids[list(rows)])
 
+    def up_to(self, counts: Sequence[int]) -> "Batch":
+        """Each row as it was after so many tokens. The later ones become a gap."""
+        is_kept = self.mask.cumsum(dim=1) <= self.mask.new_tensor(counts)[:, None]
+        return replace(self, mask=self.mask * is_kept)
+
     def keep(self, rows: Sequence[int]) -> None:
         """Drops the other rows. The old cache is released layer by layer in the next pass."""
         kept = self.branch(rows, room=_MAX_ROOM)
@@ -73,6 +78,13 @@ class Batch:
 
 def _new_cache(anatomy: Anatomy) -> Any:
     return kv_cache.empty_cache(anatomy.model.config) if "caching" in anatomy.shortcuts else None
+
+
+def allows_gaps(anatomy: Anatomy, length: int) -> bool:
+    """Whether masked tokens may lie between real ones, in rows of this length."""
+    is_allowed = anatomy.allows("sharing", length) and anatomy.allows("padding", length)
+    is_within = length < (anatomy.shape.window or length + 1)
+    return is_allowed and is_within and kv_cache.allows_gaps(_new_cache(anatomy), length)
 
 
 @dataclass
@@ -100,13 +112,9 @@ class Prefix:
 
     def usable_for(self, sequences: Sequence[Tokens], room: int) -> Tokens:
         """The prefix, or nothing if padding after it would corrupt this model's cache."""
-        lengths, window = set(map(len, sequences)), self.anatomy.shape.window
-        if not self.anatomy.allows("sharing", longest := max(lengths) + room):
-            return ()
-        is_safe = len(lengths) == 1 or (
-            longest < (window or longest + 1) and kv_cache.allows_gaps(self._empty().cache, longest)
-        )
-        return self.ids if is_safe else ()
+        lengths = set(map(len, sequences))
+        is_safe = len(lengths) == 1 or allows_gaps(self.anatomy, max(lengths) + room)
+        return self.ids if is_safe and self.anatomy.allows("sharing", max(lengths) + room) else ()
 
     def start(self, sequences: Sequence[Tokens], room: int) -> tuple[Batch, list[Tokens]]:
         """A batch that has seen the prefix where it safely can, and the tokens left to feed."""

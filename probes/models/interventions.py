@@ -305,6 +305,8 @@ class Steerer:
         kept = longest + new_tokens if new_tokens else 1 + longest // self.anatomy.shape.n_layers
         size = max(1, min(limit, rows_per_batch(self.anatomy, kept, computed)))
         wanted = np.flatnonzero(np.isin(self.trials.prompt, group))
+        # One prompt's trials go together, since those that write the same tokens share work.
+        wanted = wanted[np.argsort(self.trials.prompt[wanted], kind="stable")]
         return [part.tolist() for part in np.array_split(wanted, -(-len(wanted) // size))]
 
     def _log(self, edit: _Edit, batch: Batch) -> Arrays:

@@ -20,7 +20,7 @@ from probegate.probes.models import loading
 from probegate.probes.models.activation_tables import ActivationTables
 from probegate.probes.models.anatomy import Anatomy, Shape
 from probegate.probes.models.answering import Answerer
-from probegate.probes.models.capture import Captured, capture
+from probegate.probes.models.capture import Captured, Captures, capture
 from probegate.probes.models.conformance import AUDITED_TOKENS, Comparison, compare_decoding
 from probegate.probes.models.generation import Decoder
 from probegate.probes.models.identity import tokenizer_checksum, weights_checksum
@@ -31,7 +31,6 @@ from probegate.probes.models.reference import reference_capture
 from probegate.probes.models.rendering import Encoded, Renderer
 from probegate.probes.models.shortcuts import dropped_shortcuts, vetted
 from probegate.probes.models.steered_text import padded
-from probegate.probes.progress import progress_bar
 from probegate.probes.records import ModelRecord
 from probegate.probes.store.keys import digest
 from probegate.probes.store.store import Store
@@ -95,22 +94,33 @@ class LanguageModel:
         twin.fingerprint = [*self.fingerprint, f"untrained {seed}"]
         return twin
 
-    def source(self, locate: Callable[[Position], list[Encoded]]) -> ActivationSource:
-        read = cache(lambda reading: self.activations(locate(reading.position), reading))
-        return ActivationSource(list(range(self.shape.n_layers)), self.shape.width, read)
+    def source(self, locate: Callable[[Position], list[Encoded]], deepest: int) -> ActivationSource:
+        """A pass ends after the `deepest` layer that the study reads, unless more is asked for."""
+        layers = list(range(self.shape.n_layers))
+        at = cache(lambda reading: self.activations(locate(reading.position), reading))
+
+        def read(reading: Reading) -> Activations:
+            is_early = reading.deepest is not None and reading.deepest <= deepest < layers[-1]
+            return at(replace(reading, deepest=deepest if is_early else None))
+
+        return ActivationSource(layers, self.shape.width, read)
 
     def activations(self, prompts: Sequence[Encoded], reading: Reading) -> Activations:
         unread = tuple(row for row, prompt in enumerate(prompts) if prompt.is_empty)
         prompts = [Encoded(p.ids, p.stop - 1, p.stop) if p.is_empty else p for p in prompts]
-        tables = ActivationTables(self.store, self, reading)
-        with self.store.stopwatch.stage("capture"), tables.locked():
-            if missing := tables.missing(prompts):
-                self._require_room(sum(prompt.length for prompt in missing), reading.token_layers)
-                with progress_bar("activations", len(missing), "prompt") as bar:
-                    for rows, captured in capture(self.anatomy, missing, reading):
-                        tables.add([missing[row] for row in rows], captured)
-                        bar.update(len(rows))
-        found = tables.activations(prompts, self.shape.n_layers, f"model {self.files.name!r}")
+        if ActivationTables(self.store, self, whole := replace(reading, deepest=None)).has_means_of(
+            prompts
+        ):
+            reading = whole
+
+        def compute(missing: list[Encoded]) -> Captures:
+            self._require_room(sum(prompt.length for prompt in missing), reading.token_layers)
+            return capture(self.anatomy, missing, reading)
+
+        with self.store.stopwatch.stage("capture"):
+            (tables := ActivationTables(self.store, self, reading)).fill(prompts, compute)
+        count = len(reading.layers(self.shape.n_layers))
+        found = tables.activations(prompts, count, f"model {self.files.name!r}")
         return replace(found, unread=unread)
 
     def _require_room(self, tokens: int, layers: Sequence[int]) -> None:
@@ -131,7 +141,7 @@ class LanguageModel:
                 texts = np.array(list(map(decoder.text, tokens)))
                 yield rows, {"text": texts, "tokens": padded(tokens, AUDITED_TOKENS)}
 
-        with at_prompt.locked(), self.store.stopwatch.stage("labels"):
+        with self.store.stopwatch.stage("labels"):
             return table.fill(keys, compute, "labels", "prompt").read(keys)
 
     def answers(
@@ -142,8 +152,7 @@ class LanguageModel:
         table = self.store.table("completions", self, Answerer.read, limit)
 
         def keep(reading: Reading, sites: Sequence[Encoded], captured: Captured) -> None:
-            with (tables := ActivationTables(self.store, self, reading)).locked():
-                tables.add(sites, captured)
+            ActivationTables(self.store, self, reading).add(sites, captured)
 
         def compute(missing: list[int]) -> Batches:
             layers = {(each.component, n) for each in readings for n in each.token_layers}

@@ -2,10 +2,9 @@
 
 import copy
 import json
-import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, suppress
+from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,10 +12,10 @@ from typing import Any
 
 import torch
 
-from probegate.probes import progress
 from probegate.probes.errors import StudyError
 from probegate.probes.memory import free_the_cards
 from probegate.probes.models.locating import ModelFiles
+from probegate.probes.progress import Progress
 from probegate.probes.study.schema import ModelSection
 
 _WEIGHTS_SHARE = 0.85  # of each card; batches need the rest
@@ -47,11 +46,10 @@ def load_tokenizer(files: ModelFiles) -> Any:
 
 def load_model(files: ModelFiles, dtype: str, placement: dict[str, Any]) -> Any:
     """`placement` holds transformers' `device_map` and the keys that go with it."""
-    with redirect_stderr(progress.stream or sys.stderr):  # past pytest's capture
-        files.download_weights()
+    files.download_weights()
     if files.base:
         return _load_adapted(files, files.base, dtype, placement)
-    with _explained(files, "weights"):
+    with _explained(files, "weights"), _own_progress():
         loaded: Any = _auto_class(load_config(files)).from_pretrained(
             files.folder,
             dtype=getattr(torch, dtype),
@@ -68,6 +66,17 @@ def load_model(files: ModelFiles, dtype: str, placement: dict[str, Any]) -> Any:
             f"model {files.name!r} lacks {len(missing)} of its weights, such as {missing[0]}"
         )
     return model.eval()
+
+
+@contextmanager
+def _own_progress() -> Iterator[None]:
+    from transformers.utils.logging import set_tqdm_hook
+
+    before = set_tqdm_hook(lambda factory, args, keys: Progress(*args, **keys))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(before)
 
 
 def _auto_class(config: Any) -> Any:

@@ -1,14 +1,13 @@
 """Finds a model's files on the hub or in a folder."""
 
 import errno
-import io
 import json
 from collections.abc import Callable
-from contextlib import redirect_stderr
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from probegate.probes.errors import StudyError, is_network_failure
+from probegate.probes.progress import Progress
 from probegate.probes.study.schema import ModelSection
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
@@ -72,8 +71,7 @@ def _locate(name: str, revision: str | None, trust_remote_code: bool, folder: Pa
         return ModelFiles(name, local, None, trust_remote_code)
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise StudyError(f"model {name!r}: there is no such folder")
-    with redirect_stderr(io.StringIO()):  # these are too small to need a progress bar
-        snapshot = _download(name, revision, _SMALL_FILES)
+    snapshot = _download(name, revision, _SMALL_FILES)
     return ModelFiles(name, snapshot, snapshot.name, trust_remote_code)
 
 
@@ -82,7 +80,11 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
 
     try:
         folder = snapshot_download(
-            name, revision=revision, allow_patterns=patterns, ignore_patterns=_UNUSED
+            name,
+            revision=revision,
+            allow_patterns=patterns,
+            ignore_patterns=_UNUSED,
+            tqdm_class=Progress,
         )
     except Exception as error:  # the hub client raises its own, httpx's and the system's
         # Its messages are not passed on, since they can hold a signed address.

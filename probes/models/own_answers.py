@@ -1,7 +1,7 @@
 """A study's sites, with the model's own answer filled in where the data supplies none."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from probegate.probes.arrays import Arrays
@@ -23,7 +23,13 @@ class OwnAnswers:
 
     @cached_property
     def _in_reply(self) -> list[Reading]:
-        return [each for each in dict.fromkeys(self.readings) if is_in_reply(each.position)]
+        whole = (replace(each, deepest=None) for each in self.readings)  # writing takes all layers
+        return [each for each in dict.fromkeys(whole) if is_in_reply(each.position)]
+
+    @property
+    def deepest(self) -> int:
+        """The last layer that any claim reads."""
+        return max((each.deepest or 0 for each in self.readings), default=0)
 
     @cached_property
     def rows(self) -> list[int]:

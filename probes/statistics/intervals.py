@@ -10,12 +10,12 @@ import torch
 from probegate.probes.arrays import Floats, Ints, random_stream
 from probegate.probes.data.sample import Sample, by_first_appearance
 from probegate.probes.data.splits import UNSCORED
-from probegate.probes.kernels import linear
 from probegate.probes.statistics.metrics import rows_by_fold
+from probegate.probes.statistics.pairs import WeightedPairs
 from probegate.probes.verdicts import Verdict
 
 TAIL = 0.025
-_CHUNK = 1024  # rows or resamples at a time, which bounds memory
+_CHUNK, _CHUNK_CELLS = 1024, 1 << 23  # resamples and draws at a time, which bounds memory
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,11 @@ class Bootstrap:
         rng = random_stream(seed, "bootstrap")
         wholes = by_first_appearance(sample.wholes[scored])
         counts = _resample_groups(wholes, by_first_appearance(classes), resamples, rng)
-        self._weights = torch.from_numpy(counts)[wholes]  # [rows, 1 + resamples]
+        weights = torch.from_numpy(counts)
+        self._counters = [
+            [WeightedPairs(rows, values, wholes, weights) for rows in rows_by_fold(self._folds)]
+            for values in self._targets
+        ]
         self._pairs = self._count_ordered(self._targets)
         sizes = [effective_units(groups[classes == c]) for c in np.unique(classes)]
         self.units = (min(sizes), sum(sizes) - min(sizes) if len(sizes) > 1 else sizes[0])
@@ -99,19 +103,9 @@ class Bootstrap:
 
     def _count_ordered(self, scores: Floats) -> torch.Tensor:
         """[outputs, 1 + resamples]: weighted pairs of one fold that the scores put in order."""
-        totals = torch.zeros(len(self._targets), self._weights.shape[1], dtype=torch.float64)
         by_output = scores.reshape(-1, *self._targets.shape).swapaxes(0, 1)
-        for total, probes, targets in zip(totals, by_output, self._targets, strict=True):
-            for rows in rows_by_fold(self._folds):
-                above = rows[targets[rows] > targets[rows].min()]
-                lower = rows[targets[rows] < targets[rows].max()]
-                rivals = self._weights[lower].float()
-                for upper in np.array_split(above, 1 + len(above) // _CHUNK):
-                    signs = sum(np.sign(values[upper, None] - values[lower]) for values in probes)
-                    credit = (targets[upper, None] > targets[lower]) * (1 + signs / len(probes)) / 2
-                    beaten = linear(torch.from_numpy(credit).float(), rivals.T)
-                    total += beaten.mul_(self._weights[upper]).sum(0)
-        return totals
+        counts = zip(self._counters, by_output, strict=True)
+        return torch.stack([torch.stack([c.ordered(own) for c in cs]).sum(0) for cs, own in counts])
 
     def interval(self, draws: Floats, tail: float = TAIL) -> Interval:
         """The wider of the percentile interval and a score interval that cannot collapse."""
@@ -162,8 +156,9 @@ def _resample_groups(groups: Ints, classes: Ints, resamples: int, rng: np.random
     stratum[groups[stratum[groups] != classes]] = -1  # groups that hold several classes
     counts = np.ones((len(stratum), 1 + resamples), dtype=np.uint8)
     for members in (np.flatnonzero(stratum == value) for value in np.unique(stratum)):
-        for start in range(1, 1 + resamples, _CHUNK):
-            size = min(_CHUNK, 1 + resamples - start)
+        chunk = min(_CHUNK, _CHUNK_CELLS // len(members))
+        for start in range(1, 1 + resamples, chunk):
+            size = min(chunk, 1 + resamples - start)
             cells = rng.integers(len(members), size=(len(members), size)) * size
             drawn = np.bincount((cells + np.arange(size)).ravel(), minlength=cells.size)
             counts[members, start : start + size] = drawn.reshape(cells.shape)

@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 
 import numpy as np
+import scipy  # its submodules load on first use
 
 from probegate.probes.arrays import Floats, Ints
 from probegate.probes.data.splits import UNSCORED
+
+_FEW_ROWS = 500  # of a fold; up to here it is quicker to look at every pair
 
 
 def rows_by_fold(folds: Ints) -> Iterator[Ints]:
@@ -43,12 +46,22 @@ def _count_by_rank(scores: Floats, labels: Floats) -> tuple[Floats, Floats]:
 
 
 def _count_each_pair(scores: Floats, targets: Floats) -> tuple[Floats, Floats]:
+    if targets.shape[-1] > _FEW_ROWS:
+        return np.vectorize(_count_by_kendall, signature="(n),(n)->(),()")(scores, targets)  # type: ignore[no-any-return]
     ordered, pairs = np.zeros(np.broadcast_shapes(scores.shape, targets.shape)[:-1]), 0
     for row in range(targets.shape[-1]):
         below = targets < targets[..., row, None]
         ordered += ((1 + np.sign(scores[..., row, None] - scores)) * below).sum(axis=-1) / 2
         pairs += below.sum(axis=-1)
     return ordered, np.asarray(pairs, dtype=np.float64)
+
+
+def _count_by_kendall(scores: Floats, targets: Floats) -> tuple[float, float]:
+    """Kendall's tau is the pairs in order less those out of order, over a known scale."""
+    sizes = (np.unique(values, return_counts=True)[1] for values in (scores, targets))
+    untied, pairs = (float(len(scores) ** 2 - each @ each) / 2 for each in sizes)
+    tau = scipy.stats.kendalltau(scores, targets).statistic if untied and pairs else 0
+    return (pairs + tau * (untied * pairs) ** 0.5) / 2, pairs
 
 
 def accuracies(scores: Floats, classes: Ints, folds: Ints) -> tuple[float, float]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 
 import numpy as np
@@ -52,9 +53,14 @@ class InertTrials:
         if opening is not None:
             unsteered = opening[0].unsteered().only(self._movable.tolist())
             self.opened = flips.outcomes(unsteered, opening[1])
-        doses = lever.additions(lever.claim.alphas) or [lever.removal]
-        self.cells = self._sweep(list(directions), doses, with_shifts=True)
+        self._doses = lever.additions(lever.claim.alphas) or [lever.removal]
+        self.first_cells = self._sweep(list(directions)[:1], self._doses, with_shifts=True)
         self.count = self.runner.count
+
+    @cached_property
+    def cells(self) -> list[Cell]:
+        """Of all the directions. The `first_cells` are those of the claim's own."""
+        return self._sweep(list(self.directions), self._doses, with_shifts=True)
 
     def _sweep(self, names: list[str], doses: list[Dose], with_shifts: bool = False) -> list[Cell]:
         """These directions and their controls. Each prompt has random vectors of its own."""

@@ -27,6 +27,7 @@ Kind = Literal[
     "audits",
     "completions",
     "downloads",
+    "figures",
     "file-hashes",
     "judgements",
     "measurements",

@@ -4,6 +4,7 @@ import ast
 import hashlib
 import inspect
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
@@ -16,7 +17,6 @@ from typing import Any
 from uuid import UUID
 
 import numpy as np
-import torch
 
 from probegate import probes
 from probegate.probes.study.imports import imported_by
@@ -33,7 +33,7 @@ def _identity(value: Any) -> Any:
     """An object with a `fingerprint` stands for data that is too costly to hash again."""
     if isinstance(value, np.ndarray | np.generic):
         return [value.dtype.str, value.shape, hashlib.sha256(value.ravel().data).hexdigest()]
-    if isinstance(value, torch.device):
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.device):
         return value.type
     if isinstance(value, Path | range | bytes | date | time | timedelta | Decimal | UUID):
         return repr(value)

@@ -1,13 +1,12 @@
 """A content-addressed store of results, which computes whatever it lacks."""
 
-import hashlib
 import json
 import shutil
 import time
 import uuid
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar, get_type_hints
@@ -16,13 +15,13 @@ import numpy as np
 from filelock import FileLock
 from pydantic import ConfigDict, TypeAdapter
 
-from probegate.probes.arrays import Arrays, Batches, Floats, gathered
+from probegate.probes.arrays import Arrays, Batches, Floats
 from probegate.probes.errors import StudyError
 from probegate.probes.files import Unreachable, download, file_hash
-from probegate.probes.progress import progress_bar
 from probegate.probes.store import entries
 from probegate.probes.store.entries import RUN_PREFIX, RUNS, Kind, cache_root
 from probegate.probes.store.keys import digest
+from probegate.probes.store.row_table import RowTable, Worker
 from probegate.probes.store.stopwatch import Stopwatch
 
 P = ParamSpec("P")
@@ -31,9 +30,10 @@ _CLOCK_STEP = 2  # seconds, on the coarsest file systems
 
 
 class Store:
-    def __init__(self, root: Path | None = None, rank: int | None = None) -> None:
-        """Processes of different rank fill different rows, and do not wait for each other."""
-        self.root, self._rank, self.stopwatch = cache_root(root), rank, Stopwatch()
+    def __init__(self, root: Path | None = None, process: tuple[int, int] = (0, 1)) -> None:
+        """`process` is this one's rank, and the number that share the filling of each table."""
+        self.root, self.stopwatch = cache_root(root), Stopwatch()
+        self.worker = Worker(*process, self._store)
         self.scratch = self.root / RUNS / f"{RUN_PREFIX}{uuid.uuid4().hex}"
         self._leave: Callable[[], None] | None = None
         self._in_memory: dict[Path, Arrays] = {}
@@ -107,10 +107,10 @@ class Store:
                 self._in_memory[file] = entries.read(file)
         return self._in_memory[file]
 
-    def table(self, kind: Kind, *key: Any) -> "RowTable":
+    def table(self, kind: Kind, *key: Any) -> RowTable:
         """The key is the function that gives the rows, and all its arguments but the rows."""
         folder = self._entry(kind, key)
-        return self._tables.setdefault(folder, RowTable(folder, self._rank, self._store))
+        return self._tables.setdefault(folder, RowTable(folder, self.worker))
 
     def require_room(self, size: int, what: str) -> None:
         self._enter()
@@ -188,72 +188,3 @@ def _end_run(scratch: Path, lock: FileLock | None) -> None:
     if lock is not None:
         lock.release()
         Path(lock.lock_file).unlink(missing_ok=True)
-
-
-class RowTable:
-    """Results for single rows, stored a batch at a time: only rows never seen are computed."""
-
-    def __init__(
-        self, folder: Path, rank: int | None, store: Callable[[Path, bytes], None]
-    ) -> None:
-        self._folder, self._store = folder, store
-        self._lock = folder if rank is None else folder.with_name(f"{folder.name}-{rank}")
-        self._places: dict[str, tuple[Path, int]] = {}
-        self._seen: set[Path] = set()
-
-    def fill(
-        self, keys: Sequence[str], compute: Callable[[list[int]], Batches], stage: str, unit: str
-    ) -> "RowTable":
-        """`compute` is given the missing rows, and numbers its batches' rows within that list."""
-        with self.locked():
-            if missing := self.missing(keys):
-                with progress_bar(stage, len(missing), unit) as bar:
-                    for rows, arrays in compute(missing):
-                        self.add([keys[missing[row]] for row in rows], arrays)
-                        bar.update(len(rows))
-        return self
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        with entries.locked(self._lock):
-            entries.mark_as_used(self._folder)
-            for file in sorted(set(self._folder.glob("*.npz")) - self._seen):
-                if entries.is_intact(file):
-                    self._index(file, entries.read(file, ["keys"])["keys"].astype(str).tolist())
-            yield
-
-    def add(self, keys: Sequence[str], arrays: Arrays) -> None:
-        if rows := self.missing(keys):
-            new_keys = [keys[row] for row in rows]
-            columns = {name: values[rows] for name, values in arrays.items()}
-            content = entries.packed({"keys": np.array(new_keys, dtype=bytes)} | columns)
-            file = self._folder / f"{hashlib.sha256(content).hexdigest()[:32]}.npz"
-            self._store(file, content)
-            self._index(file, new_keys)
-
-    def read(self, keys: Sequence[str], names: list[str] | None = None) -> Arrays:
-        return gathered(self.stream(keys, names))
-
-    def stream(self, keys: Sequence[str], names: list[str] | None = None) -> Batches:
-        """One stored batch at a time. Their arrays may differ in shape."""
-        wanted: dict[Path, list[tuple[int, int]]] = {}
-        for row, key in enumerate(keys):
-            file, index = self._places[key]
-            wanted.setdefault(file, []).append((row, index))
-        for file, places in wanted.items():
-            (rows, indices), stored = np.transpose(places), entries.read(file, names)
-            yield rows, {name: stored[name][indices] for name in stored if name != "keys"}
-
-    def fingerprint(self, keys: Sequence[str]) -> str:
-        """Of the stored values themselves, since each file is named for its content."""
-        return digest([(self._places[key][0].stem, self._places[key][1]) for key in keys])
-
-    def missing(self, keys: Sequence[str]) -> list[int]:
-        """The first position of each key that is not stored."""
-        first = {key: row for row, key in reversed(list(enumerate(keys)))}
-        return sorted(row for key, row in first.items() if key not in self._places)
-
-    def _index(self, file: Path, keys: Iterable[str]) -> None:
-        self._seen.add(file)
-        for index, key in enumerate(keys):
-            self._places.setdefault(key, (file, index))

@@ -78,9 +78,13 @@ class Reading:
     position: Position = "last"
     component: Component = "residual"
     token_layers: tuple[int, ...] = ()
+    deepest: int | None = None  # the last layer that is needed, if not all are
 
     @classmethod
     def of(cls, sites: Sequence[Site]) -> "Reading":
         """The sites differ in their layers alone."""
         layers = tuple(site.layer for site in sites if site.pool)
-        return cls(sites[0].position, sites[0].component, layers)
+        return cls(sites[0].position, sites[0].component, layers, max(s.layer for s in sites))
+
+    def layers(self, n_layers: int) -> range:
+        return range(n_layers if self.deepest is None else self.deepest + 1)

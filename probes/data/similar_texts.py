@@ -1,0 +1,129 @@
+"""Texts as weighted character 4-grams, and the pairs of them that are close."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+import numpy as np
+from scipy import sparse
+
+from probegate.probes.arrays import Floats, Ints, random_stream
+
+TEXT_SIMILARITY = 0.8
+SKETCH_WIDTH = 512
+_LOCAL_ROWS = 32  # text that more rows share is no sign that they belong together
+_CHUNK_CHARACTERS = 1 << 20
+# At a cosine of 0.8 a hash agrees 64% of the time or more, so one such pair in 17,000 shares no
+# band, and one in 50,000 agrees on too few hashes. Closer pairs are missed far more rarely.
+_BANDS, _HASHES_PER_BAND, _LEAST_AGREEING = 32, 3, 42
+_COMPARISONS = 1 << 16  # in a band, beyond which a row meets only some of those in its bucket
+
+
+def plain_text(text: str) -> str:
+    """Without case and punctuation."""
+    folded = unicodedata.normalize("NFKC", text).casefold()
+    return " ".join(re.findall(r"\w+", folded)) or folded
+
+
+def similar_text_pairs(texts: Sequence[str]) -> Ints:
+    """Candidates come from weighted MinHash, and each is then checked by its exact cosine."""
+    vectors, count = _ngram_vectors(texts), len(texts)
+    hashes = _min_hashes(vectors)
+    found = np.empty(0, dtype=np.int64)
+    for band in np.split(hashes, _BANDS, axis=1):
+        buckets = np.unique(_mixed(band.T), return_inverse=True)[1]
+        found = np.sort(np.concatenate([found, _bucket_mates(buckets)]))
+        found = found[np.diff(found, prepend=-1) > 0]
+    pairs = [np.empty((0, 2), dtype=np.int64)]
+    for part in np.array_split(found, 1 + len(found) // 8192):
+        left, right = np.divmod(part, count)
+        is_likely = (hashes[left] == hashes[right]).sum(axis=1) >= _LEAST_AGREEING
+        left, right = left[is_likely], right[is_likely]
+        cosines = vectors[left].multiply(vectors[right]).sum(axis=1)
+        pairs.append(np.stack([left, right], axis=1)[cosines >= TEXT_SIMILARITY])
+    return np.concatenate(pairs)
+
+
+def _bucket_mates(buckets: Ints) -> Ints:
+    """Pairs of rows, as `left * rows + right`: each row with the first ones of its bucket, and with
+    the one before it. Only where buckets are very large does that leave any pair out."""
+    order = np.argsort(buckets, kind="stable")
+    starts = np.searchsorted(buckets[order], buckets[order])
+    earlier, most = np.arange(len(order)) - starts, len(order)
+    while most > 2 and earlier.clip(max=most).sum() > _COMPARISONS:
+        most //= 2
+    counts = earlier.clip(max=most)
+    later = np.repeat(np.arange(len(order)), counts)
+    firsts = starts[later] + np.arange(len(later)) - np.repeat(counts.cumsum() - counts, counts)
+    beyond = np.flatnonzero(earlier > most)
+    return np.asarray(order[np.r_[firsts, beyond - 1]] * len(order) + order[np.r_[later, beyond]])
+
+
+def _min_hashes(vectors: sparse.csr_array) -> Ints:
+    """[rows, hashes]. Each is a race of a row's 4-grams, whose speeds are their squared weights."""
+    rng, count = random_stream(0, "min hashes"), vectors.shape[0]
+    squares = _weights(np.bincount(vectors.indices, minlength=vectors.shape[1]), count) ** 2
+    hashes = np.empty((count, _BANDS * _HASHES_PER_BAND), np.float32)
+    for column in hashes.T:
+        times = (rng.standard_exponential(len(squares)) / squares).astype(np.float32)
+        column[:] = np.minimum.reduceat(times[vectors.indices], vectors.indptr[:-1])
+    return hashes.view(np.int32)
+
+
+def _weights(holders: Ints, rows: int) -> Floats:
+    """An instruction that every prompt shares must not make them all duplicates."""
+    return np.asarray(np.log((rows + 1) / holders))
+
+
+def _ngram_vectors(texts: Sequence[str]) -> sparse.csr_array:
+    """Rows of length 1, over the distinct 4-grams of each text."""
+    ends = np.cumsum([len(text) + 4 for text in texts])
+    cuts = [0, *(1 + np.flatnonzero(np.diff(ends // _CHUNK_CHARACTERS))), len(texts)]
+    chunks = [_ngrams(texts[start:stop]) for start, stop in pairwise(cuts)]
+    vocabulary = np.unique(np.concatenate([known for known, _ in chunks]))
+    holders = np.zeros(len(vocabulary), dtype=np.int64)
+    for known, rows in chunks:
+        holders[np.searchsorted(vocabulary, known)] += np.bincount(rows.indices)
+    weights, parts = _weights(holders, len(texts)).astype(np.float32), []
+    while chunks:
+        known, rows = chunks.pop(0)
+        columns = np.searchsorted(vocabulary, known).astype(np.int32)[rows.indices]
+        norms = np.sqrt(np.add.reduceat(weights[columns] ** 2, rows.indptr[:-1]))
+        values = weights[columns] / norms.repeat(np.diff(rows.indptr))
+        shape = rows.shape[0], len(vocabulary)
+        parts.append(sparse.csr_array((values, columns, rows.indptr), shape))
+    return sparse.vstack(parts, format="csr")
+
+
+def _ngrams(texts: Sequence[str]) -> tuple[Ints, sparse.csr_array]:
+    """The hashes of all 4-grams, in order, and which of them each text holds."""
+    padded = [f" {text} ".ljust(4) for text in texts]
+    codes = np.frombuffer("".join(padded).encode("utf-32-le", "surrogatepass"), np.uint32)
+    owners = np.arange(len(texts), dtype=np.int32).repeat(list(map(len, padded)))
+    is_inside = owners[:-3] == owners[3:]
+    grams = _mixed([codes[at : len(codes) - 3 + at][is_inside] for at in range(4)])
+    known, columns = np.unique(grams, return_inverse=True)
+    places = owners[3:][is_inside], columns.astype(np.int32)
+    return known, sparse.csr_array((np.ones(len(columns), bool), places))
+
+
+def _mixed(parts: Iterable[Ints]) -> Ints:
+    """A 64-bit hash of several numbers."""
+    mixed = np.zeros(1, np.uint64)
+    for part in parts:
+        mixed = (mixed ^ part.astype(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
+    return mixed.view(np.int64)
+
+
+def text_points(texts: Sequence[str], only_rare: bool) -> Floats:
+    """Points whose products say how much text two rows share."""
+    vectors = _ngram_vectors(texts)
+    count, rng = vectors.shape[1], random_stream(0, "sketch")
+    signs = rng.choice(np.array([-1, 1], np.float32), count)
+    if only_rare:
+        signs *= np.bincount(vectors.indices) <= _LOCAL_ROWS
+    places = np.arange(count, dtype=np.int32), rng.integers(SKETCH_WIDTH, size=count, dtype="i4")
+    sketch = sparse.csr_array((signs, places), shape=(count, SKETCH_WIDTH))
+    chunks = (vectors[start : start + 4096] @ sketch for start in range(0, len(texts), 4096))
+    return np.concatenate([chunk.toarray() for chunk in chunks])
