@@ -17,8 +17,9 @@ def prepare_share(study: Path, cache: Path | None, model: str | None, device: st
     if count > 1 and not (file.study.model and file.study.model.max_memory):
         device = device_of_worker(device, int(os.environ.get("LOCAL_RANK", "0")))
     with closing(runner := StudyRunner(file, Options(cache, model, device, (rank, count)))):
-        for claim in runner.plans:
-            runner.judge(claim)
+        for claim, checks in runner.checks.items():
+            for check in checks:
+                runner.outcome(claim, check)
     if error := runner.input_error:
         raise error
     done = [run.store.worker.computed for run in runner.runs.values()]

@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,18 @@ def linear(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 def _onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
     return product
+
+
+def repeated_linear(right: Tensor, bias: Tensor) -> Callable[[Tensor], Tensor]:
+    """`linear` for many left operands."""
+    if right.is_cpu and _can_pack(right.dtype) and right.numel() >= _LEAST_PACKED:
+        return partial(_onednn, right=_packed(right), bias=bias)
+    return partial(linear, right=right, bias=bias)
+
+
+def _packed(right: Tensor) -> Tensor:
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(right.detach(), 64)
+    return packed
 
 
 def batched_linear(left: Tensor, right: Tensor) -> Tensor:
@@ -117,7 +129,7 @@ class PackedWeights:
         if known == _USES_BEFORE_PACKING:
             self._known[weight] = known + 1
             if free_memory() > _SPARE_BYTES + weight.nbytes:
-                self._known[weight] = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 64)
+                self._known[weight] = _packed(weight)
         return None
 
 

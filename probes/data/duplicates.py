@@ -12,7 +12,7 @@ from scipy.special import gammaincinv
 
 from probegate.probes.arrays import Floats, Ints, random_stream
 from probegate.probes.data.similar_texts import SKETCH_WIDTH
-from probegate.probes.kernels import linear
+from probegate.probes.kernels import repeated_linear
 
 _CHUNK_ROWS, _DISTANCES_AT_ONCE = 1024, 1 << 22
 _NEIGHBOURS = 128
@@ -113,9 +113,10 @@ def _close_pairs(
 
 def _nearest(points: torch.Tensor, among: torch.Tensor, count: int) -> tuple[Floats, Ints]:
     """The search is exact: copies can be too loose for an approximate one to find."""
-    offsets, distances, places = -among.square().sum(dim=1) / 2, [], []
-    for chunk in points.split(max(64, _DISTANCES_AT_ONCE // len(among))):
-        closeness, found = linear(chunk, among, offsets).topk(count)
-        distances.append((chunk.square().sum(1, keepdim=True) - 2 * closeness).clamp(min=0).sqrt())
-        places.append(found.int())
-    return torch.cat(distances).numpy(), torch.cat(places).numpy()
+    closeness = repeated_linear(among, -among.square().sum(dim=1) / 2)
+    found, places = points.new_empty(len(points), count), torch.empty(len(points), count).int()
+    size = max(32, _DISTANCES_AT_ONCE // len(among))
+    for rows in (slice(start, start + size) for start in range(0, len(points), size)):
+        found[rows], places[rows] = closeness(points[rows]).topk(count)
+    squares = found.mul_(-2).add_(points.square().sum(dim=1, keepdim=True))
+    return squares.clamp_(min=0).sqrt_().numpy(), places.numpy()

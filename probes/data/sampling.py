@@ -10,6 +10,7 @@ from probegate.probes.data.dataset import Dataset
 from probegate.probes.data.grouping import Grouping, group_rows
 from probegate.probes.data.sample import Sample
 from probegate.probes.data.targets import Targets
+from probegate.probes.store.store import Store
 
 _LAYERS_COMPARED = 4
 _IN_BLOCKS = (
@@ -20,7 +21,7 @@ _IN_REGIONS = " Regions of alike rows were held out whole, which a group column 
 
 
 def grouped_sample(
-    dataset: Dataset, rows: Ints, targets: Targets, stored: ActivationSource | None
+    dataset: Dataset, rows: Ints, targets: Targets, stored: ActivationSource | None, store: Store
 ) -> tuple[Sample, Grouping]:
     """Activations that were collected elsewhere help to tell rows apart, by a few layers."""
     vectors, texts = [], dataset.texts()
@@ -34,7 +35,9 @@ def grouped_sample(
     order = np.lexsort([key[rows] for key in reversed(keys)])
     rows, values = rows[order], np.ascontiguousarray(targets.values[:, order])
     labelled = Sample(rows, values, np.arange(len(order)), targets.classes)
-    grouping = group_rows(
+    grouping = store.measure(
+        "grouping",
+        group_rows,
         labelled,
         declared=[dataset.examples[row].group for row in rows],
         sources=[dataset.examples[row].source for row in rows],

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 import numpy as np
+import torch
 from scipy import sparse
+from torch.nn.functional import embedding_bag
 
 from probegate.probes.arrays import Floats, Ints, random_stream
 
@@ -17,6 +19,7 @@ _CHUNK_CHARACTERS = 1 << 20
 # At a cosine of 0.8 a hash agrees 64% of the time or more, so one such pair in 17,000 shares no
 # band, and one in 50,000 agrees on too few hashes. Closer pairs are missed far more rarely.
 _BANDS, _HASHES_PER_BAND, _LEAST_AGREEING = 32, 3, 42
+_HASHES_AT_ONCE = 16
 _COMPARISONS = 1 << 16  # in a band, beyond which a row meets only some of those in its bucket
 
 
@@ -30,11 +33,9 @@ def similar_text_pairs(texts: Sequence[str]) -> Ints:
     """Candidates come from weighted MinHash, and each is then checked by its exact cosine."""
     vectors, count = _ngram_vectors(texts), len(texts)
     hashes = _min_hashes(vectors)
-    found = np.empty(0, dtype=np.int64)
+    found: Ints = np.empty(0, dtype=np.int64)
     for band in np.split(hashes, _BANDS, axis=1):
-        buckets = np.unique(_mixed(band.T), return_inverse=True)[1]
-        found = np.sort(np.concatenate([found, _bucket_mates(buckets)]))
-        found = found[np.diff(found, prepend=-1) > 0]
+        found = _distinct(np.concatenate([found, _bucket_mates(_mixed(band.T))]))
     pairs = [np.empty((0, 2), dtype=np.int64)]
     for part in np.array_split(found, 1 + len(found) // 8192):
         left, right = np.divmod(part, count)
@@ -64,10 +65,14 @@ def _min_hashes(vectors: sparse.csr_array) -> Ints:
     """[rows, hashes]. Each is a race of a row's 4-grams, whose speeds are their squared weights."""
     rng, count = random_stream(0, "min hashes"), vectors.shape[0]
     squares = _weights(np.bincount(vectors.indices, minlength=vectors.shape[1]), count) ** 2
-    hashes = np.empty((count, _BANDS * _HASHES_PER_BAND), np.float32)
-    for column in hashes.T:
-        times = (rng.standard_exponential(len(squares)) / squares).astype(np.float32)
-        column[:] = np.minimum.reduceat(times[vectors.indices], vectors.indptr[:-1])
+    squares = squares.astype(np.float32)
+    shape = _BANDS * _HASHES_PER_BAND, len(squares)
+    hashes, columns = np.empty((count, shape[0]), np.float32), vectors.indices
+    for some in np.split(hashes, shape[0] // _HASHES_AT_ONCE, axis=1):
+        times = rng.standard_exponential((shape[1], _HASHES_AT_ONCE), np.float32) / squares[:, None]
+        # An embedding bag takes the largest of each row's entries without copying them.
+        bags = torch.from_numpy(columns), torch.from_numpy(-times), torch.from_numpy(vectors.indptr)
+        some[:] = embedding_bag(*bags, mode="max", include_last_offset=True)
     return hashes.view(np.int32)
 
 
@@ -81,31 +86,38 @@ def _ngram_vectors(texts: Sequence[str]) -> sparse.csr_array:
     ends = np.cumsum([len(text) + 4 for text in texts])
     cuts = [0, *(1 + np.flatnonzero(np.diff(ends // _CHUNK_CHARACTERS))), len(texts)]
     chunks = [_ngrams(texts[start:stop]) for start, stop in pairwise(cuts)]
-    vocabulary = np.unique(np.concatenate([known for known, _ in chunks]))
-    holders = np.zeros(len(vocabulary), dtype=np.int64)
-    for known, rows in chunks:
-        holders[np.searchsorted(vocabulary, known)] += np.bincount(rows.indices)
-    weights, parts = _weights(holders, len(texts)).astype(np.float32), []
-    while chunks:
-        known, rows = chunks.pop(0)
-        columns = np.searchsorted(vocabulary, known).astype(np.int32)[rows.indices]
-        norms = np.sqrt(np.add.reduceat(weights[columns] ** 2, rows.indptr[:-1]))
-        values = weights[columns] / norms.repeat(np.diff(rows.indptr))
-        shape = rows.shape[0], len(vocabulary)
-        parts.append(sparse.csr_array((values, columns, rows.indptr), shape))
-    return sparse.vstack(parts, format="csr")
+    numbers = _numbered(np.concatenate([known for known, _, _ in chunks]))[1]
+    by_chunk = np.split(numbers, np.cumsum([len(known) for known, _, _ in chunks])[:-1])
+    columns = np.concatenate([own[chunk[1]] for own, chunk in zip(by_chunk, chunks, strict=True)])
+    lengths = np.concatenate([lengths for _, _, lengths in chunks])
+    starts = np.r_[0, lengths.cumsum()].astype(np.int32)
+    values = _weights(np.bincount(columns), len(texts)).astype(np.float32)[columns]
+    values /= np.sqrt(np.add.reduceat(values**2, starts[:-1])).repeat(lengths)
+    return sparse.csr_array((values, columns, starts)).sorted_indices()
 
 
-def _ngrams(texts: Sequence[str]) -> tuple[Ints, sparse.csr_array]:
-    """The hashes of all 4-grams, in order, and which of them each text holds."""
+def _ngrams(texts: Sequence[str]) -> tuple[Ints, Ints, Ints]:
+    """The hashes of all 4-grams, each text's places among them, and how many each text has."""
     padded = [f" {text} ".ljust(4) for text in texts]
     codes = np.frombuffer("".join(padded).encode("utf-32-le", "surrogatepass"), np.uint32)
-    owners = np.arange(len(texts), dtype=np.int32).repeat(list(map(len, padded)))
+    owners = np.arange(len(texts)).repeat(list(map(len, padded)))
     is_inside = owners[:-3] == owners[3:]
-    grams = _mixed([codes[at : len(codes) - 3 + at][is_inside] for at in range(4)])
-    known, columns = np.unique(grams, return_inverse=True)
-    places = owners[3:][is_inside], columns.astype(np.int32)
-    return known, sparse.csr_array((np.ones(len(columns), bool), places))
+    known, places = _numbered(_mixed(codes[at : len(codes) - 3 + at] for at in range(4))[is_inside])
+    held = _distinct(owners[3:][is_inside] << 32 | places)
+    return known, held.astype(np.int32), np.bincount(held >> 32)
+
+
+def _numbered(keys: Ints) -> tuple[Ints, Ints]:
+    """The distinct keys and each key's place among them, ten times as fast as by `np.unique`."""
+    import pyarrow
+
+    found = pyarrow.array(keys).dictionary_encode()
+    return found.dictionary.to_numpy(), found.indices.to_numpy()
+
+
+def _distinct(keys: Ints) -> Ints:
+    ordered = np.sort(keys)
+    return np.asarray(ordered[np.diff(ordered, prepend=-1) > 0])
 
 
 def _mixed(parts: Iterable[Ints]) -> Ints:

@@ -16,9 +16,9 @@ _CHUNK_CELLS = 1 << 22  # of weights as floats
 class WeightedPairs:
     """Of one fold and one target. A pair counts the product of its weights, and half for a tie.
 
-    The count is exact while the pairs' upper rows lie in at most 256 groups. Beyond the largest so
-    many, groups enter by the first-order terms that DeLong's variance rests on. That keeps the time
-    linear in the rows, and leaves out a share of the variance of the order of 1 / 256.
+    The count is exact while the pairs' upper rows lie in at most 256 groups. Beyond that, a group
+    with under 1 / 256 of them enters by the first-order terms that DeLong's variance rests on. That
+    keeps the time linear in the rows, and leaves out a share of the variance of that order.
     """
 
     def __init__(self, rows: Ints, targets: Floats, groups: Ints, weights: Tensor) -> None:
@@ -32,9 +32,10 @@ class WeightedPairs:
             np.unique(groups[self._upper], False, True, True),
         )
         by_size = np.argsort(-sizes, kind="stable")
-        self._bundle = np.argsort(by_size)[group].clip(max=_EXACT_GROUPS)
-        self._is_rest = self._bundle == _EXACT_GROUPS
-        self._of_bundles = weights[named[by_size[:_EXACT_GROUPS]]].float()
+        is_exact = (sizes * _EXACT_GROUPS >= len(group)) | (len(sizes) <= _EXACT_GROUPS)
+        self._bundle = np.argsort(by_size)[group].clip(max=is_exact.sum())
+        self._is_rest = ~is_exact[group]
+        self._of_bundles = weights[named[by_size[: is_exact.sum()]]].float()
         if len(rest := self._upper[self._is_rest]):
             mean = self._weighted(np.full((len(rest), 1), 1 / len(rest), np.float32), rest)
             self._of_bundles = torch.cat([self._of_bundles, mean])
