@@ -23,7 +23,10 @@ def seconds(work):
     return time.perf_counter() - start
 
 
-def test_default_study(figure, tmp_path):
+def test_default_study(figure, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # as on a user's machine
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path / "bytecode"))
+
     def python(*arguments):
         return seconds(lambda: subprocess.check_output([sys.executable, *arguments], cwd=tmp_path))
 

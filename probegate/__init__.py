@@ -7,6 +7,8 @@ installed, and must not pay for torch there.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from probegate.probes.startup import importing_for_good
+
 if TYPE_CHECKING:
     from probegate.checks.registry import check
     from probegate.detector import load_probe
@@ -47,7 +49,8 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'probegate' has no attribute {name!r}")
-    return getattr(import_module(f"probegate.{_MODULES[name]}"), name)
+    with importing_for_good("torch"):
+        return getattr(import_module(f"probegate.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

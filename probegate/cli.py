@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from probegate.probes.errors import ProbegateError
+from probegate.probes.startup import importing_for_good
 from probegate.reports.wording import deselected, headline, printable, registration
 
 Command = Callable[[argparse.Namespace], int]
@@ -133,7 +134,8 @@ def _labels(options: argparse.Namespace) -> int:
 
 
 def _verify(options: argparse.Namespace) -> int:
-    from probegate.verification import problems_with, read_report
+    with importing_for_good("torch"):
+        from probegate.verification import problems_with, read_report
 
     report = read_report(options.folder)
     if problems := problems_with(report, options.folder, options.probe_model):

@@ -6,6 +6,7 @@ import pytest
 
 from probegate import study_fixtures
 from probegate.gate import STUDY_SUFFIX, Gate
+from probegate.probes.startup import importing_for_good
 from probegate.selection import check_options
 
 
@@ -32,7 +33,8 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
     if not file_path.name.endswith(STUDY_SUFFIX):
         return None
-    from probegate.collection import StudyCollector
+    with importing_for_good("torch"):
+        from probegate.collection import StudyCollector
 
     # Outside the root folder pytest would leave the file out of the ids, and studies would clash.
     is_inside = file_path.is_relative_to(parent.config.rootpath)

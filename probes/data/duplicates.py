@@ -5,9 +5,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import torch
 from scipy import sparse
-from scipy.cluster.hierarchy import fcluster, ward
 from scipy.sparse.csgraph import connected_components
-from scipy.spatial.distance import squareform
 from scipy.special import gammaincinv
 
 from probegate.probes.arrays import Floats, Ints, random_stream
@@ -59,6 +57,9 @@ def unit_rows(points: Floats) -> Floats:
 
 def clusters(points: Floats, count: int) -> Ints:
     """By Ward's method on the rows' directions. Beyond a sample, rows join the nearest cluster."""
+    from scipy.cluster.hierarchy import fcluster, ward  # a cached run needs neither
+    from scipy.spatial.distance import squareform
+
     every = torch.from_numpy(unit_rows(points))
     drawn = random_stream(0, "clusters").permutation(len(points))[:_CHUNK_ROWS]
     distances = squareform(torch.cdist(every[drawn], every[drawn]).double().numpy(), checks=False)

@@ -3,14 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from probegate.probes.kernels import FastKernels
-from probegate.probes.models import kv_cache
 from probegate.probes.models.anatomy import Anatomy
+from probegate.probes.startup import imported_on_use
+
+if TYPE_CHECKING:
+    from probegate.probes.models import kv_cache
+else:
+    kv_cache = imported_on_use("probegate.probes.models.kv_cache")  # it needs transformers
 
 Tokens = Sequence[int]
 _MAX_ROOM = 32  # tokens of cache reserved at a time

@@ -16,16 +16,17 @@ from probegate.probes.errors import StudyError
 from probegate.probes.memory import free_the_cards
 from probegate.probes.models.locating import ModelFiles
 from probegate.probes.progress import Progress
+from probegate.probes.startup import importing_for_good
 from probegate.probes.study.schema import ModelSection
 
 _WEIGHTS_SHARE = 0.85  # of each card; batches need the rest
 
 
 def load_config(files: ModelFiles) -> Any:
-    from transformers import AutoConfig  # transformers takes seconds to import
-
     files = files.base or files
-    with _explained(files, "configuration"):
+    with importing_for_good("transformers"), _explained(files, "configuration"):
+        from transformers import AutoConfig
+
         return AutoConfig.from_pretrained(files.folder, trust_remote_code=files.trust_remote_code)
 
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from probegate.probes.arrays import Floats, Ints
-from probegate.probes.kernels import linear
 
 _EXACT_GROUPS = 256
 _CHUNK_CELLS = 1 << 22  # of weights as floats
@@ -42,10 +41,13 @@ class WeightedPairs:
 
     def _weighted(self, values: Floats, rows: Ints) -> Tensor:
         """[columns, weightings]: the weighted sums of values [rows, columns]."""
-        size, columns = 1 + _CHUNK_CELLS // self._weights.shape[1], torch.from_numpy(values)
-        total = torch.zeros(values.shape[1], self._weights.shape[1])
+        size, columns = (
+            1 + _CHUNK_CELLS // self._weights.shape[1],
+            torch.from_numpy(values.T.copy()),
+        )
+        total = torch.zeros(len(columns), self._weights.shape[1])
         for part in (slice(start, start + size) for start in range(0, len(rows), size)):
-            total += linear(columns[part].T, self._weights[self._groups[rows[part]]].float().T)
+            total.addmm_(columns[:, part], self._weights[self._groups[rows[part]]].float())
         return total
 
     def ordered(self, scores: Floats) -> Tensor:
