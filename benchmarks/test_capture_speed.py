@@ -34,7 +34,7 @@ def prompts_of(source, request):
         return inputs.alpaca_prompts(shared, inputs.by_device(256, 2000))
     if source == "every turn":
         long = [chat for chat in inputs.transcripts(shared, 2000) if len(chat) > 16][:8]
-        return [chat[:end] for chat in long for end in range(2, len(chat), 2)]
+        return [c[: i + 1] for c in long for i, turn in enumerate(c) if turn["role"] == "user"]
     if source == "few-shot":
         texts = inputs.alpaca_prompts(shared, 200)
         return [f"{' '.join(texts[row % 4 : 80 : 4])} {texts[row]}" for row in range(80, 200)]

@@ -59,7 +59,7 @@ def test_transfer_matrix(versus, shared_data, tmp_path_factory):
             sources[name] = [
                 {"text": row["statement"], "label": int(row["label"]), "group": row.get("city", n)}
                 for n, row in enumerate(csv.DictReader(stream))
-            ][::4]
+            ][:400]
     columns = {name: name for name in ("text", "label", "group")}
     data = [{"rows": rows, "source": name} | columns for name, rows in sources.items()]
     claims = {"c": {"kind": "generalizes", "layers": [layer], "C": 1.0}}

@@ -16,14 +16,15 @@ from threadpoolctl import threadpool_limits
 import probegate
 from benchmarks import inputs
 from benchmarks.test_large_shapes import HOLLOW
-from tests.studies import distinct_texts, write_csv, write_study
+from tests.studies import distinct_texts, fixtures_of, write_csv, write_study
 from tests.tiny_models import tiny_model, tiny_tokenizer
 
 CLAIM = {"kind": "decodable", "position": {"each": "answer"}}
 
 
-def test_a_token_probe(versus, shared_data):
-    """probegate runs the whole claim with all its controls. The script gives only the AUROC."""
+@pytest.mark.parametrize("work", ["the AUROC", "the whole claim"])
+def test_a_token_probe(work, versus, shared_data, tmp_path_factory):
+    """The script gives only the AUROC. The whole claim has all the audits and controls too."""
     (model, tokenizer), layer = inputs.small_model(), 15
     answers = inputs.alpaca_prompts(shared_data, 400)
     rows = [{"a": text, "y": text.endswith("?") or " the " in text} for text in answers]
@@ -58,8 +59,15 @@ def test_a_token_probe(versus, shared_data):
             )
         return np.mean(found)
 
-    report, expected = versus(lambda: probegate.run(study), plain, target=5)
-    assert report.claims[0].checks[-1].evidence["auroc"] == pytest.approx(expected, abs=0.04)
+    def ours():
+        cache = tmp_path_factory.mktemp("cache")
+        if work == "the whole claim":
+            return probegate.run(study, cache=cache).claims[0].checks[-1].evidence["auroc"]
+        fixtures = fixtures_of(study, cache=cache)
+        return fixtures["setup"].auroc(fixtures["held_out_scores"])
+
+    found, expected = versus(ours, plain, target=5)
+    assert found == pytest.approx(expected, abs=0.04)
 
 
 @pytest.mark.parametrize("pool", ["mean", "attention"])
