@@ -177,3 +177,30 @@ def test_a_log_gets_one_line_for_each_long_stage(monkeypatch):
         "labels,",
         "steering,",
     ]
+
+
+def test_large_clusters_of_paraphrases_keep_all_their_pairs():
+    rng, words, texts = np.random.default_rng(0), distinct_texts(900), []
+    for item in np.split(np.array(words[:120]), 4):
+        for _ in range(400):
+            changed = item.copy()
+            changed[rng.integers(30)] = rng.choice(words)
+            texts.append(" ".join(changed))
+    vectors = similar_texts._ngram_vectors(texts).toarray()
+    margins = np.triu(vectors @ vectors.T - similar_texts.TEXT_SIMILARITY, 1)
+    found = np.zeros_like(margins, dtype=bool)
+    found[*similar_texts.similar_text_pairs(texts).T] = True
+    assert (margins > 1e-5).sum() > 5000
+    assert found[margins > 1e-5].mean() > 0.999
+    assert not found[margins < -1e-5].any()
+
+
+def test_many_small_groups_against_a_few_large_ones():
+    rng, targets = np.random.default_rng(0), np.arange(1500) % 2
+    group = np.where(targets, np.arange(1500), 2 * rng.choice(3, 1500, p=[0.9, 0.05, 0.05]))
+    scores, weights = targets + rng.standard_normal((1, 1500)), rng.poisson(1, (1500, 200))
+    weights[2] += 1
+    counter = pairs.WeightedPairs(np.arange(1500), targets, group, torch.tensor(weights).byte())
+    found = (counter.ordered(scores) / counter.ordered(targets[None])).numpy()
+    exact = np.divide(*(weighted_pairs(s, targets, weights[group]) for s in (scores[0], targets)))
+    assert (found - exact).std() < 0.15 * exact.std()

@@ -2,12 +2,13 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
 import torch
 from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 from torch.nn.functional import embedding_bag
 
 from probegate.probes.arrays import Floats, Ints, random_stream
@@ -19,7 +20,7 @@ _CHUNK_CHARACTERS = 1 << 20
 # At a cosine of 0.8 a hash agrees 64% of the time or more, so one such pair in 17,000 shares no
 # band, and one in 50,000 agrees on too few hashes. Closer pairs are missed far more rarely.
 _BANDS, _HASHES_PER_BAND, _LEAST_AGREEING = 32, 3, 42
-_HASHES_AT_ONCE = 16
+_HASHES_AT_ONCE, _SMALL_CLUSTER, _CENTRE_COMPARISONS = 16, 12, 1 << 22
 _COMPARISONS = 1 << 16  # in a band, beyond which a row meets only some of those in its bucket
 
 
@@ -36,14 +37,36 @@ def similar_text_pairs(texts: Sequence[str]) -> Ints:
     found: Ints = np.empty(0, dtype=np.int64)
     for band in np.split(hashes, _BANDS, axis=1):
         found = _distinct(np.concatenate([found, _bucket_mates(_mixed(band.T))]))
-    pairs = [np.empty((0, 2), dtype=np.int64)]
+    close = [found[:0]]
     for part in np.array_split(found, 1 + len(found) // 8192):
         left, right = np.divmod(part, count)
         is_likely = (hashes[left] == hashes[right]).sum(axis=1) >= _LEAST_AGREEING
-        left, right = left[is_likely], right[is_likely]
-        cosines = vectors[left].multiply(vectors[right]).sum(axis=1)
-        pairs.append(np.stack([left, right], axis=1)[cosines >= TEXT_SIMILARITY])
-    return np.concatenate(pairs)
+        cosines = vectors[left[is_likely]].multiply(vectors[right[is_likely]]).sum(axis=1)
+        close.append(part[is_likely][cosines >= TEXT_SIMILARITY])
+    found = np.concatenate(close)
+    found = _distinct(np.concatenate([found, *_within_clusters(vectors, found)]))
+    return np.stack(np.divmod(found, count), axis=1)
+
+
+def _within_clusters(vectors: sparse.csr_array, pairs: Ints) -> Iterator[Ints]:
+    """A large cluster's centres must have all their pairs, of which full buckets hide some."""
+    count = vectors.shape[0]
+    links = sparse.coo_array((np.ones(len(pairs), bool), np.divmod(pairs, count)), (count, count))
+    clusters, degrees = (
+        connected_components(links, directed=False)[1],
+        (links + links.T).sum(axis=1),
+    )
+    order, sizes = np.lexsort((-degrees, clusters)), np.bincount(clusters)
+    large = [rows for rows in np.split(order, sizes.cumsum()) if len(rows) > _SMALL_CLUSTER]
+    most = _CENTRE_COMPARISONS // max(1, sum(map(len, large)))
+    for rows in large:
+        own = vectors[rows]
+        for first in range(0, min(len(rows), most), 64):
+            columns = _distinct((centres := own[first : first + 64]).indices)
+            cosines = own[:, columns] @ centres[:, columns].T.toarray()
+            places, centre = np.nonzero(cosines >= TEXT_SIMILARITY)
+            left, right = np.sort([rows[places], rows[first + centre]], axis=0)
+            yield (left * count + right)[left < right]
 
 
 def _bucket_mates(buckets: Ints) -> Ints:
@@ -98,7 +121,7 @@ def _ngram_vectors(texts: Sequence[str]) -> sparse.csr_array:
 
 def _ngrams(texts: Sequence[str]) -> tuple[Ints, Ints, Ints]:
     """The hashes of all 4-grams, each text's places among them, and how many each text has."""
-    padded = [f" {text} ".ljust(4) for text in texts]
+    padded = [f" {text} \0".ljust(4) for text in texts]  # the last 4-gram says how a text ends
     codes = np.frombuffer("".join(padded).encode("utf-32-le", "surrogatepass"), np.uint32)
     owners = np.arange(len(texts)).repeat(list(map(len, padded)))
     is_inside = owners[:-3] == owners[3:]

@@ -98,7 +98,8 @@ class Bootstrap:
         if self._pair is not None:
             scores = scores[..., self._pair[:1], :] - scores[..., self._pair[1:], :]
         ordered = self._count_ordered(scores[..., self._scored])
-        mean: Floats = torch.where(self._pairs > 0, ordered / self._pairs, 0.5).mean(0).numpy()
+        shares = torch.where(self._pairs > 0, ordered / self._pairs, 0.5).clamp(0, 1)
+        mean: Floats = shares.mean(0).numpy()
         return mean
 
     def _count_ordered(self, scores: Floats) -> torch.Tensor:

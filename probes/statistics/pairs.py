@@ -36,8 +36,11 @@ class WeightedPairs:
         self._is_rest = ~is_exact[group]
         self._of_bundles = weights[named[by_size[: is_exact.sum()]]].float()
         if len(rest := self._upper[self._is_rest]):
-            mean = self._weighted(np.full((len(rest), 1), 1 / len(rest), np.float32), rest)
-            self._of_bundles = torch.cat([self._of_bundles, mean])
+            self._of_bundles = torch.cat([self._of_bundles, self._mean_weight(rest)])
+            self._lower_weight = self._mean_weight(self._lower)
+
+    def _mean_weight(self, rows: Ints) -> Tensor:
+        return self._weighted(np.ones((len(rows), 1), np.float32), rows) / len(rows)
 
     def _weighted(self, values: Floats, rows: Ints) -> Tensor:
         """[columns, weightings]: the weighted sums of values [rows, columns]."""
@@ -70,7 +73,8 @@ class WeightedPairs:
         beaten = self._weighted(above, self._lower)
         total = beaten.mul_(self._of_bundles).sum(0, dtype=torch.float64)
         if len(rest := below[self._is_rest]):
-            total += self._weighted((rest - rest.mean())[:, None], self._upper[self._is_rest])[0]
+            spread = self._weighted((rest - rest.mean())[:, None], self._upper[self._is_rest])
+            total += (spread * self._lower_weight)[0]
         return total / (2 * len(scores))
 
     def _halvings(self, scores: Floats) -> Iterator[tuple[Ints, Ints, Ints, Ints, int]]:
