@@ -100,7 +100,7 @@ def test_a_twin_keeps_to_max_memory_and_is_the_cpus_twin(tmp_path):
         study = planted_study(folder, "lever", {"c": {"kind": "learned"}}, prompts=8, **keys)
         fixtures = fixtures_of(study, device=device)
         model = fixtures["language_model"].untrained_twin(0)
-        return model.source(fixtures["encode"]).at("last").layer(planted.SITE_LAYER), model
+        return model.source(fixtures["encode"], 0).at("last").layer(planted.SITE_LAYER), model
 
     values, limited = twin(tmp_path / "a", "cuda", max_memory={"0": "700KB", "cpu": "1GB"})
     assert list(limited.device_map) == ["cuda:0", "cpu"]
