@@ -92,19 +92,13 @@ def _attention(
     if not (query.is_cpu and query.dtype == torch.bfloat16 and rows and is_masked_by_row):
         return attend(query, key, value, attn_mask, **options)
     masks = None if attn_mask is None else attn_mask.expand(len(query), -1, -1, -1)
-    parts, keys, values = (
-        [],
-        *(x.new_empty(x[:rows].shape, dtype=torch.float32) for x in (key, value)),
-    )
+    # The buffers are reused, since fresh memory costs more than the copy.
+    keys, values = (x.new_empty(x[:rows].shape, dtype=torch.float32) for x in (key, value))
+    parts = []
     for part in (slice(start, start + rows) for start in range(0, len(query), rows)):
-        count = len(
-            key[part]
-        )  # the buffers are reused, since fresh memory costs more than the copy
-        operands = (
-            query[part].float(),
-            keys[:count].copy_(key[part]),
-            values[:count].copy_(value[part]),
-        )
+        count = len(key[part])
+        copies = keys[:count].copy_(key[part]), values[:count].copy_(value[part])
+        operands = query[part].float(), *copies
         parts.append(attend(*operands, None if masks is None else masks[part], **options))
     return torch.cat(parts).to(query.dtype)
 

@@ -115,7 +115,8 @@ def _close_pairs(
 def _nearest(points: torch.Tensor, among: torch.Tensor, count: int) -> tuple[Floats, Ints]:
     """The search is exact: copies can be too loose for an approximate one to find."""
     closeness = repeated_linear(among, -among.square().sum(dim=1) / 2)
-    found, places = points.new_empty(len(points), count), torch.empty(len(points), count).int()
+    found = points.new_empty(len(points), count)
+    places = torch.empty_like(found, dtype=torch.int32)
     size = max(32, _DISTANCES_AT_ONCE // len(among))
     for rows in (slice(start, start + size) for start in range(0, len(points), size)):
         found[rows], places[rows] = closeness(points[rows]).topk(count)

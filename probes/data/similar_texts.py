@@ -52,10 +52,8 @@ def _within_clusters(vectors: sparse.csr_array, pairs: Ints) -> Iterator[Ints]:
     """A large cluster's centres must have all their pairs, of which full buckets hide some."""
     count = vectors.shape[0]
     links = sparse.coo_array((np.ones(len(pairs), bool), np.divmod(pairs, count)), (count, count))
-    clusters, degrees = (
-        connected_components(links, directed=False)[1],
-        (links + links.T).sum(axis=1),
-    )
+    clusters = connected_components(links, directed=False)[1]
+    degrees = (links + links.T).sum(axis=1)
     order, sizes = np.lexsort((-degrees, clusters)), np.bincount(clusters)
     large = [rows for rows in np.split(order, sizes.cumsum()) if len(rows) > _SMALL_CLUSTER]
     most = _CENTRE_COMPARISONS // max(1, sum(map(len, large)))
@@ -88,13 +86,13 @@ def _min_hashes(vectors: sparse.csr_array) -> Ints:
     """[rows, hashes]. Each is a race of a row's 4-grams, whose speeds are their squared weights."""
     rng, count = random_stream(0, "min hashes"), vectors.shape[0]
     squares = _weights(np.bincount(vectors.indices, minlength=vectors.shape[1]), count) ** 2
-    squares = squares.astype(np.float32)
-    shape = _BANDS * _HASHES_PER_BAND, len(squares)
-    hashes, columns = np.empty((count, shape[0]), np.float32), vectors.indices
-    for some in np.split(hashes, shape[0] // _HASHES_AT_ONCE, axis=1):
-        times = rng.standard_exponential((shape[1], _HASHES_AT_ONCE), np.float32) / squares[:, None]
+    speeds = squares.astype(np.float32)[:, None]
+    hashes = np.empty((count, _BANDS * _HASHES_PER_BAND), np.float32)
+    columns, starts = torch.from_numpy(vectors.indices), torch.from_numpy(vectors.indptr)
+    for some in np.split(hashes, hashes.shape[1] // _HASHES_AT_ONCE, axis=1):
+        times = rng.standard_exponential((len(speeds), _HASHES_AT_ONCE), np.float32) / speeds
         # An embedding bag takes the largest of each row's entries without copying them.
-        bags = torch.from_numpy(columns), torch.from_numpy(-times), torch.from_numpy(vectors.indptr)
+        bags = columns, torch.from_numpy(-times), starts
         some[:] = embedding_bag(*bags, mode="max", include_last_offset=True)
     return hashes.view(np.int32)
 
@@ -131,7 +129,7 @@ def _ngrams(texts: Sequence[str]) -> tuple[Ints, Ints, Ints]:
 
 
 def _numbered(keys: Ints) -> tuple[Ints, Ints]:
-    """The distinct keys and each key's place among them, ten times as fast as by `np.unique`."""
+    """The distinct keys and each key's place among them, by hashing: `np.unique` would sort."""
     import pyarrow
 
     found = pyarrow.array(keys).dictionary_encode()

@@ -108,9 +108,8 @@ class LanguageModel:
     def activations(self, prompts: Sequence[Encoded], reading: Reading) -> Activations:
         unread = tuple(row for row, prompt in enumerate(prompts) if prompt.is_empty)
         prompts = [Encoded(p.ids, p.stop - 1, p.stop) if p.is_empty else p for p in prompts]
-        if ActivationTables(self.store, self, whole := replace(reading, deepest=None)).has_means_of(
-            prompts
-        ):
+        whole = replace(reading, deepest=None)
+        if ActivationTables(self.store, self, whole).has_means_of(prompts):
             reading = whole
 
         def compute(missing: list[Encoded]) -> Captures:

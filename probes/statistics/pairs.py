@@ -26,9 +26,9 @@ class WeightedPairs:
         is_upper, is_lower = ranks > 0, ranks < ranks.max()
         self._upper, self._lower, self._weights = rows[is_upper], rows[is_lower], weights
         self._ranks = ranks[is_upper], ranks[is_lower]
-        self._groups, (named, group, sizes) = (
-            groups,
-            np.unique(groups[self._upper], False, True, True),
+        self._groups = groups
+        named, group, sizes = np.unique(
+            groups[self._upper], return_inverse=True, return_counts=True
         )
         by_size = np.argsort(-sizes, kind="stable")
         is_exact = (sizes * _EXACT_GROUPS >= len(group)) | (len(sizes) <= _EXACT_GROUPS)
@@ -44,10 +44,8 @@ class WeightedPairs:
 
     def _weighted(self, values: Floats, rows: Ints) -> Tensor:
         """[columns, weightings]: the weighted sums of values [rows, columns]."""
-        size, columns = (
-            1 + _CHUNK_CELLS // self._weights.shape[1],
-            torch.from_numpy(values.T.copy()),
-        )
+        size = 1 + _CHUNK_CELLS // self._weights.shape[1]
+        columns = torch.from_numpy(values.T.copy())
         total = torch.zeros(len(columns), self._weights.shape[1])
         for part in (slice(start, start + size) for start in range(0, len(rows), size)):
             total.addmm_(columns[:, part], self._weights[self._groups[rows[part]]].float())

@@ -75,20 +75,15 @@ class FlipTrials:
         self, prompts: Sequence[Encoded], record: Arrays, behaviour: Behaviour
     ) -> tuple[list[Encoded], list[list[int]]]:
         """Each prompt with the reasoning that followed it, and then the answer's tokens."""
-        heads, answers, marks = (
-            list(prompts),
-            list(map(_unpadded, record["tokens"])),
-            behaviour.skipped,
-        )
+        heads, marks = list(prompts), behaviour.skipped
+        answers = list(map(_unpadded, record["tokens"]))
         for row, (prompt, tokens) in enumerate(zip(prompts, answers, strict=True)):
             if marks and marks.read(record["text"][row]).has_block:
                 answerer = Answerer(self.runner.model.tokenizer, len(tokens), marks)
                 site = answerer.site(prompt, [*tokens, 0], "answer")
                 start = len(site.ids) if site.is_empty else site.start
-                heads[row], answers[row] = (
-                    replace(prompt, ids=site.ids[:start]),
-                    [*site.ids[start:]],
-                )
+                heads[row] = replace(prompt, ids=site.ids[:start])
+                answers[row] = list(site.ids[start:])
         return heads, answers
 
     @cached_property
