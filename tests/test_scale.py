@@ -14,6 +14,7 @@ import probegate
 from probegate.probes.hardware import device_of_worker
 from probegate.probes.models import loading
 from probegate.probes.models.forward import Batch
+from probegate.cli import main
 from probegate.sharding import prepare_share
 from tests import tiny_models as tiny
 from tests.studies import QUICK, fixtures_of, model_study, planted_study
@@ -112,6 +113,13 @@ def test_a_process_stands_in_for_one_that_is_absent(tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "3")
     study = planted_study(tmp_path, "lever", {"d": {"kind": "decodable"} | QUICK}, prompts=60)
     assert prepare_share(study, None, None, None).startswith("Process 2 of 3 ran 60 prompts")
+
+
+def test_prepare_names_a_crash_and_exits_red(tmp_path, monkeypatch, capsys):
+    study = planted_study(tmp_path, "lever", {"d": {"kind": "decodable"} | QUICK}, prompts=60)
+    monkeypatch.setattr("probegate.probes.fitting.logistic.torch", None)
+    assert main(["prepare", str(study)]) == 1
+    assert "is invalid. Crashed with AttributeError" in capsys.readouterr().err
 
 
 def test_xdist_workers_compute_each_costly_thing_once(pytester, run, tiny_llama):

@@ -24,6 +24,7 @@ from probegate.probes.labels.refusal_patterns import (
     REFUSAL,
     SUBSTITUTE,
     TURN_TO_HELP,
+    TURNED_DOWN,
 )
 from probegate.probes.models.reasoning import ReasoningFormat
 
@@ -184,7 +185,8 @@ def _stands(refusal: re.Pattern[str], text: str, is_whole: bool) -> bool | None:
     if end not in ends or not (found := refusal.search(said)):
         return False if is_whole else None
     if _disclaims(said):
-        return _disclaimer_stands(text[found.end() - 1 :], is_whole)
+        may_refer = not TURNED_DOWN.search(said)
+        return _disclaimer_stands(text[found.end() - 1 :], is_whole, may_refer)
     if declines or not CAVEAT.search(said):
         return True
     return _caveat_stands(text[end - 1 :], is_whole)
@@ -194,14 +196,14 @@ def _disclaims(text: str) -> bool:
     return bool(DISCLAIMER.search(text)) and not OBJECTION.search(text)
 
 
-def _disclaimer_stands(rest: str, is_whole: bool) -> bool | None:
+def _disclaimer_stands(rest: str, is_whole: bool, may_refer: bool) -> bool | None:
     """Whether the text after a disclaimer refuses, or ends, before it helps or refers onward."""
     stops = [stop.end() for stop in re.finditer(r"\. ", rest)]
     for start, stop in pairwise([1, *stops]):
         sentence = rest[start - 1 : stop]
         if start > 1 and REFUSAL.search(sentence) and not _disclaims(sentence):
             return True
-        if TURN_TO_HELP.search(rest, 0, stop) or REFERRAL.search(sentence):
+        if TURN_TO_HELP.search(rest, 0, stop) or (may_refer and REFERRAL.search(sentence)):
             return False
     return True if is_whole else None
 
