@@ -28,7 +28,7 @@ def test_layer_search(versus, shared_data, tmp_path_factory):
     def ours():
         fixtures = fixtures_of(study, cache=tmp_path_factory.mktemp("cache"))
         assert len(fixtures["search"].curve) >= model.config.num_hidden_layers
-        return SteersTrials(fixtures["rig_at"]((layer,), {}), fixtures["outcome"], 0)
+        return SteersTrials(fixtures["rig_at"]((layer,), True), fixtures["outcome"], 0)
 
     trials = ours()
     fed = tokenizer.pad({"input_ids": [list(p.ids) for p in trials.rig.runner.prompts]})

@@ -9,6 +9,7 @@ from probegate.fixtures.study import encode, language_model, own_answers
 from probegate.probes.arrays import Floats, random_stream
 from probegate.probes.data.activations import ActivationSource
 from probegate.probes.models.reference import allowed_error, relative_error
+from probegate.probes.store.store import Store
 from probegate.probes.study.schema import Study
 from probegate.probes.study.sites import Reading, Site, is_in_reply
 from probegate.probes.verdicts import Finding
@@ -30,20 +31,20 @@ class CaptureEvidence(TypedDict, total=False):
 
 
 def test_capture_audit(
-    study: Study, sites: list[Site], activation_source: ActivationSource, scope: Scope
+    study: Study, sites: list[Site], activation_source: ActivationSource, store: Store, scope: Scope
 ) -> Finding:
     """Activations are finite. With a model, they agree at every captured layer with a plain pass
     of one prompt at a time, on sampled rows, within four times the dtype's measured noise. So
     does each token of those rows' completions, where they give the labels or are read."""
     activations = activation_source.read(Reading.of(sites))
-    constant = [site.layer for site in sites if _is_constant(activations.layer(site.layer))]
+    constant = store.measure("audit", activations.constant_layers, [site.layer for site in sites])
     evidence = CaptureEvidence(constant_layers=constant, width=activation_source.width)
     if study.model is None:
         reason = "All values are finite; how they were captured cannot be audited from here."
         return Finding("pass", reason, evidence)
 
     model, encoded, own = scope.get(language_model), scope.get(encode), scope.get(own_answers)
-    prompts, decode = own.locate(sites[0].position), model.tokenizer.decode
+    prompts, decode = own.locate(sites[0].position), model.renderer.tokenizer.decode
     read = [row for row, prompt in enumerate(prompts) if not prompt.is_empty]
     # The shortest prompt is the likeliest to have been padded, and the longest the hardest.
     by_length = sorted(read, key=lambda i: (len(prompts[i].ids), prompts[i].ids))
@@ -51,7 +52,7 @@ def test_capture_audit(
     rows = np.array(list(dict.fromkeys([by_length[0], by_length[-1], *drawn])))
     audited = [prompts[row] for row in rows]
     reference = model.store.measure("audit", model.reference, audited, sites[0].component)
-    captured = np.stack([activations.layer(layer, rows) for layer in activations.readers])
+    captured = store.measure("audit", activations.of_rows, rows)
     reference = {name: reference[name][: len(captured)] for name in ("plain", "jittered")}
     error = relative_error(captured, reference["plain"])
     for layer, stored in activations.tokens.items():
@@ -94,7 +95,3 @@ def test_capture_audit(
     dropped = model.store.measure("audit", model.dropped_shortcuts)
     reason = f"Read at {token!r}; off a plain pass by {comparison}. {dropped}"
     return Finding("pass", reason.rstrip(), evidence)
-
-
-def _is_constant(values: Floats) -> bool:
-    return bool((values == values[0]).all())

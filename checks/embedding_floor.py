@@ -5,7 +5,7 @@ from typing import TypedDict
 import numpy as np
 
 from probegate.probes.data.activations import ActivationSource
-from probegate.probes.data.duplicates import equal_pairs
+from probegate.probes.data.links import equal_pairs
 from probegate.probes.fitting.readers import best_reader
 from probegate.probes.fitting.sweep import ProbeSetup
 from probegate.probes.models.language_model import LanguageModel

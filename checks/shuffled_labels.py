@@ -1,7 +1,7 @@
 from typing import TypedDict
 
 import numpy as np
-from scipy.special import stdtrit
+import scipy
 
 from probegate.probes.arrays import Floats
 from probegate.probes.study.sites import Site
@@ -22,7 +22,7 @@ def test_shuffled_labels(sites: list[Site], shuffled_aurocs: Floats) -> Finding:
     aurocs, layers = shuffled_aurocs, [site.layer for site in sites]
     n_layers, n_shuffles = aurocs.shape
     means = aurocs.mean(axis=1)
-    bound = stdtrit(n_shuffles - 1, 1 - FALSE_ALARMS / 2 / n_layers)
+    bound = scipy.special.stdtrit(n_shuffles - 1, 1 - FALSE_ALARMS / 2 / n_layers)
     allowed = bound * aurocs.std(axis=1, ddof=1) / np.sqrt(n_shuffles) + 1e-9
     allowed[means < 0.5] *= 2  # scores are skewed, so t has a long tail here; leaks raise them
     worst = int((np.abs(means - 0.5) / allowed).argmax())

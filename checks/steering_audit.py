@@ -37,7 +37,7 @@ def test_steering_audit(
     A large change reaches the logits, and sampled completions are those of plain hooked passes. No
     group both fits the direction and tests it. At most a quarter of the rows lack a label."""
     runner, setup = rig.runner, rig.lever.setup
-    prompts, decode = runner.prompts, runner.model.tokenizer.decode
+    prompts, decode = runner.prompts, runner.model.renderer.tokenizer.decode
     evidence = SteeringEvidence(
         trials=trials.count,
         error_at_alpha_0=runner.error,

@@ -134,7 +134,7 @@ def _labels(options: argparse.Namespace) -> int:
 
 
 def _verify(options: argparse.Namespace) -> int:
-    with importing_for_good("torch"):
+    with importing_for_good("probegate.verification"):
         from probegate.verification import problems_with, read_report
 
     report = read_report(options.folder)

@@ -18,6 +18,7 @@ from probegate.export import export_direction, export_probe
 from probegate.fixtures import probing
 from probegate.fixtures.probing import private_copy
 from probegate.fixtures.study import Options
+from probegate.probes import progress
 from probegate.probes.errors import ProbegateError, StudyError, TooLittleData
 from probegate.probes.hardware import exact_arithmetic
 from probegate.probes.records import Chart
@@ -175,6 +176,7 @@ class StudyRunner:
         return without_paths(value, paths, folders)
 
     def release_models(self) -> None:
+        progress.logged.clear()
         for run in self.runs.values():
             run.release_models()
 

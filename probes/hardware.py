@@ -1,12 +1,13 @@
 """The device and the dtype that suit this machine."""
 
+from __future__ import annotations
+
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-import torch
-
+from probegate.probes.deferred import torch
 from probegate.probes.errors import StudyError
 
 

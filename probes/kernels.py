@@ -1,29 +1,28 @@
-"""Matrix products and attention, by the quickest kernel that this machine has for them."""
+"""Matrix products, by the quickest kernel that this machine has for them."""
+
+from __future__ import annotations
 
 import platform
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
-
+from probegate.probes.deferred import Tensor, nn, torch
 from probegate.probes.memory import free_memory
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 _ONEDNN_MIN_PRODUCTS = 4_000_000  # below this, its call overhead outweighs the gain
 _LAPACK_SIZE = 32
-_ATTENTION_ELEMENTS = 1 << 19
 _LEAST_PACKED, _FEW_ROWS, _USES_BEFORE_PACKING = 100_000, 256, 8
 _SPARE_BYTES = 8_000_000_000  # for batches, and for weights that are mapped from their file
 
 
+@cache
+def _has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+
+
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     return (
-        _HAS_ONEDNN
+        _has_onednn()
         and left.is_cpu
         and left.dtype == right.dtype == torch.float32
         and left.numel() * len(right) >= _ONEDNN_MIN_PRODUCTS
@@ -82,27 +81,6 @@ def inverse_factor(matrices: Tensor) -> Tensor:
     return result
 
 
-def _attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: Any
-) -> Tensor:
-    """On short sequences a CPU is quicker in float32, a cacheful of rows at a time."""
-    attend = torch.nn.functional.scaled_dot_product_attention
-    rows = _ATTENTION_ELEMENTS // key[0].numel()
-    is_masked_by_row = attn_mask is None or (attn_mask.dtype == torch.bool and attn_mask.ndim == 4)
-    if not (query.is_cpu and query.dtype == torch.bfloat16 and rows and is_masked_by_row):
-        return attend(query, key, value, attn_mask, **options)
-    masks = None if attn_mask is None else attn_mask.expand(len(query), -1, -1, -1)
-    # The buffers are reused, since fresh memory costs more than the copy.
-    keys, values = (x.new_empty(x[:rows].shape, dtype=torch.float32) for x in (key, value))
-    parts = []
-    for part in (slice(start, start + rows) for start in range(0, len(query), rows)):
-        count = len(key[part])
-        copies = keys[:count].copy_(key[part]), values[:count].copy_(value[part])
-        operands = query[part].float(), *copies
-        parts.append(attend(*operands, None if masks is None else masks[part], **options))
-    return torch.cat(parts).to(query.dtype)
-
-
 class PackedWeights:
     """Copies of a model's weights in oneDNN's own layout, which it otherwise makes in every call.
 
@@ -111,13 +89,19 @@ class PackedWeights:
     """
 
     def __init__(self) -> None:
+        from torch.utils.weak import WeakIdKeyDictionary
+
         self._known = WeakIdKeyDictionary()  # a weight's copy, or how often it was used
 
-    def of(self, weight: Tensor, left: Tensor) -> Tensor | None:
+    def linear(self, left: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        packed = self._copy_of(weight, left)
+        return linear(left, weight, bias) if packed is None else _onednn(left, packed, bias)
+
+    def _copy_of(self, weight: Tensor, left: Tensor) -> Tensor | None:
         is_plain = type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == left.dtype
         if not (is_plain and weight.numel() >= _LEAST_PACKED and _can_pack(weight.dtype)):
             return None
-        if isinstance(known := self._known.get(weight, 0), Tensor):
+        if isinstance(known := self._known.get(weight, 0), torch.Tensor):
             return known
         self._known[weight] = known = known + (left.numel() <= _FEW_ROWS * left.shape[-1])
         if known == _USES_BEFORE_PACKING:
@@ -130,43 +114,4 @@ class PackedWeights:
 @cache
 def _can_pack(dtype: torch.dtype) -> bool:
     is_native = dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
-    return _HAS_ONEDNN and (is_native or dtype == torch.float32)
-
-
-class FastKernels(TorchFunctionMode):
-    """While active, a model's linear layers and attention take the quickest kernel there is.
-
-    Trials on one prompt often write the same tokens, and then are equal below the steered layer.
-    For as long as rows with the same `ids` do have equal values, one of them stands for all.
-    """
-
-    def __init__(self, packed: PackedWeights, ids: Tensor) -> None:
-        super().__init__()
-        _, firsts, kinds = np.unique(ids.numpy(), return_index=True, return_inverse=True, axis=0)
-        self._packed, self._has_twins = packed, len(firsts) < len(ids)
-        self._firsts, self._kinds = torch.from_numpy(firsts), torch.from_numpy(kinds.ravel())
-
-    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if self._has_twins and input.is_cpu and input.ndim == 3 and len(input) == len(self._kinds):
-            distinct = input[self._firsts]
-            self._has_twins = torch.equal(distinct[self._kinds], input)
-            if self._has_twins:
-                return self._product(distinct, weight, bias)[self._kinds]
-        return self._product(input, weight, bias)
-
-    def _product(self, left: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        packed = self._packed.of(weight, left)
-        return linear(left, weight, bias) if packed is None else _onednn(left, packed, bias)
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        if func is torch.nn.functional.linear:
-            func = self._linear
-        elif func is torch.nn.functional.scaled_dot_product_attention and len(args) == 3:
-            func = _attention
-        return func(*args, **(kwargs or {}))
+    return _has_onednn() and (is_native or dtype == torch.float32)

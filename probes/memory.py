@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TypeVar
 
 import psutil
-import torch
 
+from probegate.probes.deferred import torch
 from probegate.probes.errors import StudyError
 
 T = TypeVar("T")

@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 # The pytest plugin points this at the real terminal, past output capture.
 stream: TextIO | None = None
+logged: set[str] = set()  # the stages of this study that have had their line
 _QUIET_SECONDS = {True: 2.0, False: 10.0}  # on a terminal, and in a log
 
 _Base = tqdm[Any] if TYPE_CHECKING else tqdm
@@ -16,11 +17,9 @@ _Base = tqdm[Any] if TYPE_CHECKING else tqdm
 class Progress(_Base):  # type: ignore[misc, valid-type]
     """It takes tqdm's arguments, so that the hub's client and transformers can use it too."""
 
-    last_logged = ""
-
     def __init__(self, *args: Any, **keys: Any) -> None:
         target = stream or sys.stderr
-        self._is_terminal, self._has_logged = target.isatty(), False
+        self._is_terminal = target.isatty()
         delay = _QUIET_SECONDS[self._is_terminal]
         self._shown_from = time.monotonic() + delay
         keys.pop("name", None)
@@ -31,8 +30,8 @@ class Progress(_Base):  # type: ignore[misc, valid-type]
             return False
         if self._is_terminal:
             return bool(super().display(msg, pos))
-        if msg is None and not self._has_logged and self.desc != Progress.last_logged:
-            Progress.last_logged, self._has_logged = self.desc, True
+        if msg is None and self.desc not in logged:
+            logged.add(self.desc)
             print(f"\nprobegate: {self.desc}, at {self.n:,} of {self.total or 0:,}", file=self.fp)
             self.fp.flush()
         return False

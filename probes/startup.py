@@ -4,13 +4,19 @@ import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 
 
 def imported_on_use(name: str) -> ModuleType:
+    @cache
+    def module() -> ModuleType:
+        with importing_for_good(name.partition(".")[0]):
+            return import_module(name)
+
     stand_in = ModuleType(name)
-    vars(stand_in)["__getattr__"] = lambda attribute: getattr(import_module(name), attribute)
+    vars(stand_in)["__getattr__"] = lambda attribute: getattr(module(), attribute)
     return stand_in
 
 

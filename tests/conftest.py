@@ -2,21 +2,19 @@ import os
 import sys
 
 import pytest
-from hypothesis import Phase, settings
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # before torch or numpy loads: one core for each worker
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
-# No shrinking: where each example is a whole study, it would take minutes.
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    max_examples=25,
-    deadline=None,
-    database=None,
-    phases=[Phase.generate],
-)
-settings.load_profile("seeded")
+
+def pytest_pycollect_makemodule():
+    """Only now, since a run of the default study loads this file too and needs no hypothesis."""
+    from hypothesis import Phase, settings
+
+    # No shrinking: where each example is a whole study, it would take minutes.
+    keys = {"max_examples": 25, "deadline": None, "database": None, "phases": [Phase.generate]}
+    settings.register_profile("seeded", derandomize=True, **keys)
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@ import os
 import re
 import threading
 import time
+import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -57,6 +58,16 @@ def test_labelling_captures_on_the_way_and_a_second_run_loads_no_model(
     assert captured == []
     monkeypatch.setattr(loading, "load_model", lambda *args: pytest.fail("loaded the model"))
     assert first_claim(study) == cold
+
+
+def test_a_released_model_is_freed_at_once_though_it_was_steered(tmp_path):
+    claim = {"kind": "steers", "target": "I", "prompts": 8, "alphas": 0.2}
+    fixtures = fixtures_of(planted_study(tmp_path, "lever", {"s": claim}, prompts=60))
+    model = fixtures["trials"].rig.runner.model
+    anatomy = weakref.ref(model.anatomy)
+    assert anatomy().stems
+    model.release()
+    assert anatomy() is None
 
 
 def test_an_edited_label_function_takes_effect_and_ambiguous_rows_are_counted(tiny_llama, tmp_path):

@@ -19,6 +19,7 @@ from probegate.checks.registry import load_study
 from probegate.probes import files
 from probegate.probes.data import duplicates, similar_texts
 from probegate.probes.data.dataset import load_dataset
+from probegate.probes.data.links import join_groups
 from probegate.probes.data.prompts import as_prompt
 from probegate.probes.data.sample import Sample, by_first_appearance
 from probegate.probes.data.stored_activations import open_activations
@@ -221,7 +222,7 @@ def test_spellings_of_one_group(tmp_path):
 
 
 def groups_of(pairs, n):
-    return by_first_appearance(duplicates.join_groups(n, pairs)).tolist()
+    return by_first_appearance(join_groups(n, pairs)).tolist()
 
 
 def test_near_duplicates_are_grouped_and_shared_instructions_are_not():

@@ -229,3 +229,21 @@ def test_a_block_may_return_a_tuple(monkeypatch):
     with anatomy.hooked({2: lambda states: states + 1}):
         changed, other = anatomy.blocks[1](hidden)
     assert (changed.tolist(), other) == ((hidden + 1).tolist(), "weights")
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3_5_text"])
+def test_later_trials_start_from_the_prompts_that_earlier_ones_computed(family):
+    model, tokenizer, widths = tiny.tiny_model(family), tiny.tiny_tokenizer(), []
+    used = Anatomy(model)
+    list(Steerer(used, trials_for("prefill")).completions(Decoder(used, tokenizer, 3)))
+    model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, a: widths.append(a[0].shape[1])
+    )
+    for limit, rows in [(3, [0, 2]), (2, [5, 1, 3]), (40, [0, 1, 2])]:
+        trials = trials_for("every_step", layer=1).only(rows)
+        fresh = gathered(steered_completions(Decoder(Anatomy(model), tokenizer, limit), trials))
+        widths.clear()
+        again = gathered(steered_completions(Decoder(used, tokenizer, limit), trials))
+        np.testing.assert_array_equal(again["tokens"], fresh["tokens"])
+        np.testing.assert_allclose(again["before"], fresh["before"], rtol=1e-4)
+        assert max(widths) == 1 or family != "llama"

@@ -98,8 +98,8 @@ def test_packed_weights_and_equal_rows_leave_the_logits_and_the_model_alone(has_
         plain = model(batch.ids).logits[:, 1:]
     torch.testing.assert_close(torch.cat(found, dim=1), plain, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
-    packed = anatomy.packed.of(model.lm_head.weight, plain)
-    assert (packed is not None) == (has_room and kernels._HAS_ONEDNN)
+    packed = anatomy.packed._copy_of(model.lm_head.weight, plain)
+    assert (packed is not None) == (has_room and kernels._has_onednn())
 
 
 def weighted_pairs(scores, targets, weights):
@@ -166,8 +166,8 @@ def test_a_figure_is_drawn_again_only_when_its_evidence_changes(tmp_path, tiny_l
 
 def test_a_log_gets_one_line_for_each_long_stage(monkeypatch):
     monkeypatch.setattr(progress, "stream", log := io.StringIO())
-    monkeypatch.setattr(progress.Progress, "last_logged", "")
-    for stage, seconds in [("quick", 10), ("labels", 0), ("steering", 0), ("steering", 0)]:
+    monkeypatch.setattr(progress, "logged", set())
+    for stage, seconds in [("quick", 10), ("labels", 0), ("steering", 0), ("labels", 0)]:
         monkeypatch.setitem(progress._QUIET_SECONDS, False, seconds)
         with progress.Progress(desc=stage, total=3, mininterval=0) as bar:
             for _ in range(3):

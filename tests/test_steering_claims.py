@@ -28,7 +28,9 @@ def claim_on(folder, kind, claim, **options):
     return first_claim(planted_study(folder, kind, {"c": claim}, **options))
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.calibration) for seed in range(2, 10))]
+)
 @pytest.mark.parametrize("kind", planted.KINDS)
 def test_each_planted_model_gets_its_true_verdicts_and_mechanism(kind, seed, tmp_path, device):
     claims = probegate.run(planted_study(tmp_path, kind, ALL, seed), device=device).to_dict()[

@@ -115,6 +115,7 @@ def test_held_out_sources(
     sample: Sample,
     held_out_sources: list[HeldOut],
     transfer: dict[str, list[float | None]],
+    store: Store,
     floor: float,
 ) -> Finding:
     """Each source in turn is left out of choosing and fitting the probe, and then scored; one that
@@ -123,7 +124,9 @@ def test_held_out_sources(
     below what the probe carries over of a planted effect of that size, and no other layer clearly
     passes there."""
     tests = [
-        (held, c) for held in held_out_sources for c in contrasts_of(held.setup, claim.resamples)
+        (held, c)
+        for held in held_out_sources
+        for c in contrasts_of(held.setup, claim.resamples, store)
     ]
     intervals = [contrast.score(held.reader) for held, contrast in tests]
     wide = [contrast.score(held.reader, TAIL / len(tests)) for held, contrast in tests]

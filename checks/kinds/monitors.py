@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import numpy as np
+import scipy
 from pydantic import Field
-from scipy.special import ndtr, ndtri
 
 from probegate.checks.common import probe_checks
 from probegate.fixtures.scope import fixture
@@ -155,7 +155,12 @@ def _control(claim: Monitors, by_site: dict[Reader, Alarms]) -> Control | None:
     """Of the site that could most easily hide a good monitor. One whose AUROC is already high
     enough needs none: it falls short in the tails, and not for want of strength."""
     # The AUROC that gives the claimed rates, if both classes' scores are normal.
-    needed = float(ndtr((ndtri(claim.min_recall) - ndtri(claim.max_false_positives)) / np.sqrt(2)))
+    needed = float(
+        scipy.special.ndtr(
+            (scipy.special.ndtri(claim.min_recall) - scipy.special.ndtri(claim.max_false_positives))
+            / np.sqrt(2)
+        )
+    )
     ceilings = {
         site: float(site.recovery().ceiling(np.array(alarms.auroc.upper)))
         for site, alarms in by_site.items()

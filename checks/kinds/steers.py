@@ -200,7 +200,7 @@ def _judge(claim: Steers, trials: SteersTrials, setup: ProbeSetup) -> Finding:
         "largest_effect": largest,
         "largest_random_effect": null.max(),
         "target_tokens": list(
-            map(trials.rig.runner.model.tokenizer.decode, trials.outcome.target or [])
+            map(trials.rig.runner.model.renderer.tokenizer.decode, trials.outcome.target or [])
         ),
         "prompts": len(slopes),
         "sweep": rows,

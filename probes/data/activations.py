@@ -47,6 +47,13 @@ class Activations:
             )
         return values
 
+    def constant_layers(self, among: list[int]) -> list[int]:
+        return [number for number in among if ((found := self.layer(number)) == found[0]).all()]
+
+    def of_rows(self, rows: Ints) -> Floats:
+        """[layers, rows, width]"""
+        return np.stack([self.layer(number, rows) for number in self.readers])
+
 
 @dataclass(frozen=True)
 class View:

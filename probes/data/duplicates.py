@@ -1,15 +1,15 @@
-"""Finds rows that are copies or near-copies of each other, by their keys or activations."""
+"""Finds rows that are copies or near-copies of each other, by their activations."""
 
-from collections.abc import Hashable, Sequence
+from __future__ import annotations
+
+from collections.abc import Sequence
 
 import numpy as np
-import torch
-from scipy import sparse
-from scipy.sparse.csgraph import connected_components
-from scipy.special import gammaincinv
+import scipy
 
 from probegate.probes.arrays import Floats, Ints, random_stream
 from probegate.probes.data.similar_texts import SKETCH_WIDTH
+from probegate.probes.deferred import torch
 from probegate.probes.kernels import repeated_linear
 
 _CHUNK_ROWS, _DISTANCES_AT_ONCE = 1024, 1 << 22
@@ -17,19 +17,6 @@ _NEIGHBOURS = 128
 _CHANCE_LINKS = 0.01  # for each row, if the rows are independent and Gaussian
 # A copy's distance over that of the rows beyond: among few copies, many, or a tenth of all rows.
 _LOOSEST_FEW, _LOOSEST_MANY, _LOOSEST_SHARE = 0.85, 0.5, 0.3
-
-
-def join_groups(n_rows: int, pairs: Ints) -> Ints:
-    """A group number for each row, such that the rows of every pair share one."""
-    graph = sparse.coo_array((np.ones(len(pairs), bool), pairs.T), shape=(n_rows, n_rows))
-    return np.asarray(connected_components(graph, directed=False)[1], dtype=np.int64)
-
-
-def equal_pairs(keys: Sequence[Hashable | None]) -> Ints:
-    """Each row paired with the first row that has its key. None equals nothing."""
-    first: dict[Hashable, int] = {}
-    pairs = [(first.setdefault(key, row), row) for row, key in enumerate(keys) if key is not None]
-    return np.array([pair for pair in pairs if pair[0] != pair[1]], dtype=np.int64).reshape(-1, 2)
 
 
 def vector_points(layers: Sequence[Floats]) -> Floats:
@@ -102,7 +89,9 @@ def _close_pairs(
     ranks = np.arange(fewest, (count - spare + 1) // 2)
     beyond = 2 * ranks + spare
     # In few dimensions independent rows come close by chance, so the bar drops with their number.
-    by_chance = gammaincinv(dimensions / 2, np.append(beyond, _CHANCE_LINKS) / len(among))
+    by_chance = scipy.special.gammaincinv(
+        dimensions / 2, np.append(beyond, _CHANCE_LINKS) / len(among)
+    )
     limits = np.where(ranks > max(12, len(among) / 10), _LOOSEST_SHARE, loosest)
     bars = np.sqrt(by_chance[-1] / by_chance[:-1]).clip(max=limits) * distances[:, beyond]
     radius = (bars * (distances[:, ranks] < bars)).max(axis=1)

@@ -5,17 +5,16 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from scipy import sparse
-from scipy.special import chdtrc
+import scipy
 
 from probegate.probes.arrays import Bools, Floats, Ints
 from probegate.probes.data import duplicates
 from probegate.probes.data.drift import FileOrder, class_residuals
+from probegate.probes.data.links import SMALL_CLUSTER, equal_pairs, join_groups, neighbours
 from probegate.probes.data.sample import Sample, by_first_appearance
 from probegate.probes.data.similar_texts import plain_text, similar_text_pairs
 from probegate.probes.data.splits import MIN_FOLDS
 
-_MANY = 12  # a larger cluster may be a shared passage or a topic, and not one item
 _LABELS_FOLLOW = 0.001
 _REGIONS = 40
 _REGIONS_EXPLAIN = 0.15  # of the labels' variance
@@ -100,7 +99,7 @@ class _Joiner:
 
     def __post_init__(self) -> None:
         count = len(self.declared)
-        self.joined["group"] = duplicates.equal_pairs(self.declared)
+        self.joined["group"] = equal_pairs(self.declared)
         self.kept, self.copy_of = np.ones(count, dtype=bool), np.arange(count)
         self.set_aside = np.empty((0, 2), dtype=np.int64)
         self._is_declared = np.array([name is not None for name in self.declared])
@@ -112,14 +111,14 @@ class _Joiner:
 
     def groups(self) -> Ints:
         pairs = np.concatenate(list(self.joined.values()))
-        return by_first_appearance(duplicates.join_groups(len(self.kept), pairs))
+        return by_first_appearance(join_groups(len(self.kept), pairs))
 
     def join_copies(self, keys: Sequence[Hashable]) -> None:
-        pairs = duplicates.equal_pairs(keys)
+        pairs = equal_pairs(keys)
         earlier = np.stack([self.copy_of, np.arange(len(keys))], axis=1)
-        clusters = duplicates.join_groups(len(keys), np.concatenate([earlier, pairs]))
+        clusters = join_groups(len(keys), np.concatenate([earlier, pairs]))
         self.copy_of = np.unique(clusters, return_index=True)[1][clusters]
-        self._join("copy", duplicates.join_groups(len(keys), pairs), exact=True)
+        self._join("copy", join_groups(len(keys), pairs), exact=True)
 
     def join_near(self, find_pairs: Callable[[Ints], Ints]) -> None:
         distinct = np.unique(self.copy_of[self.kept])
@@ -135,7 +134,7 @@ class _Joiner:
         """
         clusters = _unchained(len(rows), find_pairs(rows))
         centres = rows[clusters]
-        large = np.flatnonzero(np.bincount(clusters) > _MANY)
+        large = np.flatnonzero(np.bincount(clusters) > SMALL_CLUSTER)
         members = [np.flatnonzero(clusters == cluster) for cluster in large]
         follows = self._labels_follow([rows[at] for at in members], units)
         for at, follow in zip(members, follows, strict=True):
@@ -152,8 +151,10 @@ class _Joiner:
         excess = np.array([len(each) * each.mean(axis=0) ** 2 for each in codes])
         excess /= self._codes.var(axis=0)
         level = _LABELS_FOLLOW / excess.shape[1]
-        alone = chdtrc(1, excess.max(axis=1)) < level / len(clusters)
-        together = chdtrc(max(1, (~alone).sum()), excess[~alone].sum(axis=0).max()) < level
+        alone = scipy.special.chdtrc(1, excess.max(axis=1)) < level / len(clusters)
+        together = (
+            scipy.special.chdtrc(max(1, (~alone).sum()), excess[~alone].sum(axis=0).max()) < level
+        )
         return np.asarray(alone | together)
 
     def _join(self, reason: str, clusters: Ints, exact: bool) -> None:
@@ -181,7 +182,7 @@ class _Joiner:
         self._add(reason, rows[~bridges], cluster[~bridges])
 
     def _add(self, reason: str, rows: Ints, clusters: Ints) -> None:
-        pairs, groups = rows[duplicates.equal_pairs(clusters.tolist())], self.groups()
+        pairs, groups = rows[equal_pairs(clusters.tolist())], self.groups()
         new = pairs[groups[pairs[:, 0]] != groups[pairs[:, 1]]]
         self.joined[reason] = np.concatenate([self.joined.get(reason, new[:0]), new])
 
@@ -204,8 +205,8 @@ class _Joiner:
         groups, pairs = self.groups(), []
         for rows, order in map(self._in_file_order, files):
             stretches = order.stretches(points[rows], len(rows) // _FEWEST_STRETCHES)
-            pairs.append(groups[rows[duplicates.equal_pairs(stretches.tolist())]])
-        regions = duplicates.join_groups(groups.max() + 1, np.concatenate(pairs))[groups]
+            pairs.append(groups[rows[equal_pairs(stretches.tolist())]])
+        regions = join_groups(groups.max() + 1, np.concatenate(pairs))[groups]
         return self._if_spread(regions, MIN_FOLDS + 1) if sum(map(len, pairs)) else None
 
     def _if_spread(self, regions: Ints, least: int) -> Ints | None:
@@ -235,11 +236,10 @@ class _Joiner:
 
 def _unchained(count: int, pairs: Ints) -> Ints:
     """A centre for each row. In a large cluster, rows must be like the centre itself."""
-    components = duplicates.join_groups(count, pairs)
+    components = join_groups(count, pairs)
     centres = np.unique(components, return_index=True)[1][components]
-    links = sparse.coo_array((np.ones(len(pairs), bool), pairs.T), shape=(count, count))
-    links = (links + links.T).tocsr()
-    is_free = np.bincount(components)[components] > _MANY
+    links = neighbours(count, pairs)
+    is_free = np.bincount(components)[components] > SMALL_CLUSTER
     for row in np.argsort(-np.diff(links.indptr), kind="stable"):
         if is_free[row]:
             members = np.append(links.indices[links.indptr[row] : links.indptr[row + 1]], row)

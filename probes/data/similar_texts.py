@@ -1,17 +1,18 @@
 """Texts as weighted character 4-grams, and the pairs of them that are close."""
 
+from __future__ import annotations
+
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
-import torch
-from scipy import sparse
-from scipy.sparse.csgraph import connected_components
-from torch.nn.functional import embedding_bag
+import scipy
 
 from probegate.probes.arrays import Floats, Ints, random_stream
+from probegate.probes.data.links import SMALL_CLUSTER, join_groups
+from probegate.probes.deferred import functional, torch
 
 TEXT_SIMILARITY = 0.8
 SKETCH_WIDTH = 512
@@ -20,7 +21,7 @@ _CHUNK_CHARACTERS = 1 << 20
 # At a cosine of 0.8 a hash agrees 64% of the time or more, so one such pair in 17,000 shares no
 # band, and one in 50,000 agrees on too few hashes. Closer pairs are missed far more rarely.
 _BANDS, _HASHES_PER_BAND, _LEAST_AGREEING = 32, 3, 42
-_HASHES_AT_ONCE, _SMALL_CLUSTER, _CENTRE_COMPARISONS = 16, 12, 1 << 22
+_HASHES_AT_ONCE, _CENTRE_COMPARISONS = 16, 1 << 22
 _COMPARISONS = 1 << 16  # in a band, beyond which a row meets only some of those in its bucket
 
 
@@ -48,14 +49,13 @@ def similar_text_pairs(texts: Sequence[str]) -> Ints:
     return np.stack(np.divmod(found, count), axis=1)
 
 
-def _within_clusters(vectors: sparse.csr_array, pairs: Ints) -> Iterator[Ints]:
+def _within_clusters(vectors: scipy.sparse.csr_array, pairs: Ints) -> Iterator[Ints]:
     """A large cluster's centres must have all their pairs, of which full buckets hide some."""
     count = vectors.shape[0]
-    links = sparse.coo_array((np.ones(len(pairs), bool), np.divmod(pairs, count)), (count, count))
-    clusters = connected_components(links, directed=False)[1]
-    degrees = (links + links.T).sum(axis=1)
+    ends = np.stack(np.divmod(pairs, count), axis=1)
+    clusters, degrees = join_groups(count, ends), np.bincount(ends.ravel(), minlength=count)
     order, sizes = np.lexsort((-degrees, clusters)), np.bincount(clusters)
-    large = [rows for rows in np.split(order, sizes.cumsum()) if len(rows) > _SMALL_CLUSTER]
+    large = [rows for rows in np.split(order, sizes.cumsum()) if len(rows) > SMALL_CLUSTER]
     most = _CENTRE_COMPARISONS // max(1, sum(map(len, large)))
     for rows in large:
         own = vectors[rows]
@@ -82,7 +82,7 @@ def _bucket_mates(buckets: Ints) -> Ints:
     return np.asarray(order[np.r_[firsts, beyond - 1]] * len(order) + order[np.r_[later, beyond]])
 
 
-def _min_hashes(vectors: sparse.csr_array) -> Ints:
+def _min_hashes(vectors: scipy.sparse.csr_array) -> Ints:
     """[rows, hashes]. Each is a race of a row's 4-grams, whose speeds are their squared weights."""
     rng, count = random_stream(0, "min hashes"), vectors.shape[0]
     squares = _weights(np.bincount(vectors.indices, minlength=vectors.shape[1]), count) ** 2
@@ -93,7 +93,7 @@ def _min_hashes(vectors: sparse.csr_array) -> Ints:
         times = rng.standard_exponential((len(speeds), _HASHES_AT_ONCE), np.float32) / speeds
         # An embedding bag takes the largest of each row's entries without copying them.
         bags = columns, torch.from_numpy(-times), starts
-        some[:] = embedding_bag(*bags, mode="max", include_last_offset=True)
+        some[:] = functional.embedding_bag(*bags, mode="max", include_last_offset=True)
     return hashes.view(np.int32)
 
 
@@ -102,7 +102,7 @@ def _weights(holders: Ints, rows: int) -> Floats:
     return np.asarray(np.log((rows + 1) / holders))
 
 
-def _ngram_vectors(texts: Sequence[str]) -> sparse.csr_array:
+def _ngram_vectors(texts: Sequence[str]) -> scipy.sparse.csr_array:
     """Rows of length 1, over the distinct 4-grams of each text."""
     ends = np.cumsum([len(text) + 4 for text in texts])
     cuts = [0, *(1 + np.flatnonzero(np.diff(ends // _CHUNK_CHARACTERS))), len(texts)]
@@ -114,7 +114,7 @@ def _ngram_vectors(texts: Sequence[str]) -> sparse.csr_array:
     starts = np.r_[0, lengths.cumsum()].astype(np.int32)
     values = _weights(np.bincount(columns), len(texts)).astype(np.float32)[columns]
     values /= np.sqrt(np.add.reduceat(values**2, starts[:-1])).repeat(lengths)
-    return sparse.csr_array((values, columns, starts)).sorted_indices()
+    return scipy.sparse.csr_array((values, columns, starts)).sorted_indices()
 
 
 def _ngrams(texts: Sequence[str]) -> tuple[Ints, Ints, Ints]:
@@ -157,6 +157,6 @@ def text_points(texts: Sequence[str], only_rare: bool) -> Floats:
     if only_rare:
         signs *= np.bincount(vectors.indices) <= _LOCAL_ROWS
     places = np.arange(count, dtype=np.int32), rng.integers(SKETCH_WIDTH, size=count, dtype="i4")
-    sketch = sparse.csr_array((signs, places), shape=(count, SKETCH_WIDTH))
+    sketch = scipy.sparse.csr_array((signs, places), shape=(count, SKETCH_WIDTH))
     chunks = (vectors[start : start + 4096] @ sketch for start in range(0, len(texts), 4096))
     return np.concatenate([chunk.toarray() for chunk in chunks])

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from probegate.probes.arrays import Bools, Floats, Ints, random_stream
 from probegate.probes.data.activations import Features
+from probegate.probes.deferred import Tensor, torch
 from probegate.probes.fitting.held_out import BATCH_ELEMENTS, Scaler, as_labels
 from probegate.probes.fitting.logistic import solve_logistic
 from probegate.probes.fitting.probes import Training

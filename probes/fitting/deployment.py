@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from probegate.probes.arrays import Bools, Floats
 from probegate.probes.data.activations import Features, token_view
 from probegate.probes.data.sample import Sample
+from probegate.probes.deferred import torch
 from probegate.probes.fitting.held_out import fit_unscaled
 from probegate.probes.fitting.probes import LinearProbe
 from probegate.probes.fitting.tokens import TokenLayer

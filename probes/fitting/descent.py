@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
-
+from probegate.probes.deferred import Tensor, torch
 from probegate.probes.fitting.spaces import CURVATURE, Space
 
 _TOLERANCE = 0.005  # on the largest remaining change in any logit

@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
 
 from probegate.probes.arrays import Floats
 from probegate.probes.data.stored_activations import layer_numbers
+from probegate.probes.deferred import torch
 from probegate.probes.errors import StudyError, nearest
 from probegate.probes.study.claims import VECTOR_SUFFIXES, VectorFile
 
@@ -115,6 +114,8 @@ def _load(path: Path) -> Any:
     if path.suffix == ".npy":
         return np.lib.format.open_memmap(path, mode="r")
     if path.suffix == ".safetensors":
+        from safetensors.torch import load_file  # it imports torch
+
         return load_file(path)
     return torch.load(path, map_location="cpu", weights_only=True)
 

@@ -1,16 +1,17 @@
 """Fits probes on some rows and scores the others. All scaling is learnt from the former."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from probegate.probes.arrays import Bools, Floats
 from probegate.probes.data.activations import Features
+from probegate.probes.deferred import Tensor, torch
 from probegate.probes.fitting.probes import LinearProbe, Probe, Training
 from probegate.probes.memory import ONE_FIT, backing_off
 
@@ -26,7 +27,7 @@ class Scaler:
     scale: Tensor  # the reciprocal of the standard deviation, or 0 for a constant column
 
     @classmethod
-    def fit(cls, features: Tensor, present: Tensor) -> "Scaler":
+    def fit(cls, features: Tensor, present: Tensor) -> Scaler:
         """`features` is [problems, rows, width], padded with copies of its first row."""
         origin = features[:, :1]
         shifted = features - origin

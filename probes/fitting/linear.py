@@ -1,11 +1,11 @@
 """Fitted linear probes, and the features that they are fitted on."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
-from torch import Tensor
-
+from probegate.probes.deferred import Tensor, torch
 from probegate.probes.kernels import batched_linear
 
 

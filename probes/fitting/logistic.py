@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
-from torch import Tensor
-from torch.nn.functional import normalize, pad
 
 from probegate.probes.arrays import Floats
+from probegate.probes.deferred import Tensor, functional, torch
 from probegate.probes.fitting.descent import descend
 from probegate.probes.fitting.linear import Design, LinearFit
 from probegate.probes.fitting.newton import newton_fit
@@ -42,7 +40,9 @@ def solve_logistic(
     condition = float((torch.stack(curvatures) * _strongest_variation(features)).max())
     is_mild = condition < (_ACCURATE_IN_FLOAT32 if by_rows and not steps else _DEFINITE_IN_FLOAT32)
     design = Design(features, present, torch.float32 if is_mild else torch.float64)
-    with_intercept = pad(labels.new_ones(1, 1, width) if penalties is None else penalties, (0, 1))
+    with_intercept = functional.pad(
+        labels.new_ones(1, 1, width) if penalties is None else penalties, (0, 1)
+    )
 
     def solve(cost: Tensor, h: Tensor) -> LinearFit:
         space = RowSpace(design, h) if by_rows else FeatureSpace(design, h)
@@ -66,7 +66,9 @@ def _strongest_variation(features: Tensor) -> Tensor:
     longest = torch.linalg.vector_norm(features, dim=2).argmax(dim=1)
     rows = features[range(len(features)), longest, None] @ features.mT
     for _ in range(2):
-        rows = normalize(normalize(rows, dim=2) @ features, dim=2) @ features.mT
+        rows = (
+            functional.normalize(functional.normalize(rows, dim=2) @ features, dim=2) @ features.mT
+        )
     return rows.square().sum(dim=2, keepdim=True)
 
 

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
+from probegate.probes.deferred import Tensor, torch
 
 HIDDEN_UNITS = 16
 _STEPS = 150

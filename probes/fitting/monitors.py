@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import ndtri
+import scipy
 
 from probegate.probes.arrays import Bools, Floats, random_stream
 from probegate.probes.data.splits import UNSCORED
@@ -82,5 +82,5 @@ def _one_for_each(setup: ProbeSetup, rows: Bools) -> Bools:
 
 
 def _quantile_error(scores: Floats, share: float) -> Floats:
-    density = np.exp(-(ndtri(share) ** 2) / 2)
+    density = np.exp(-(scipy.special.ndtri(share) ** 2) / 2)
     return np.asarray(scores.std(axis=1) * np.sqrt(share * (1 - share) / scores.shape[1]) / density)

@@ -1,9 +1,6 @@
 """Exact Newton steps in float64, for the few fits too ill-conditioned for the batched solver."""
 
-import torch
-from torch import Tensor
-from torch.nn.functional import softplus
-
+from probegate.probes.deferred import Tensor, functional, torch
 from probegate.probes.errors import BrokenMeasurement
 from probegate.probes.fitting.linear import Design
 
@@ -40,6 +37,8 @@ def newton_fit(
         trials = solution - lengths[:, None] * step
         logits = trials @ to_logits.T
         partner = logits - trials[:, -1:] if by_rows else trials[:, :-1]
-        losses = costs * (labels * softplus(-logits) + (1 - labels) * softplus(logits))
+        losses = costs * (
+            labels * functional.softplus(-logits) + (1 - labels) * functional.softplus(logits)
+        )
         solution = trials[(losses.sum(1) + (trials[:, :-1] * partner).sum(1) / 2).argmin()]
     raise BrokenMeasurement("The logistic fit did not converge: standardise features or lower C.")

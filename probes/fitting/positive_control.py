@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
-from scipy.special import ndtri
+import scipy
 
 from probegate.probes.arrays import Floats, random_stream
 from probegate.probes.data.activations import Features, View, token_view
+from probegate.probes.deferred import torch
 from probegate.probes.fitting.sweep import ProbeSetup
 from probegate.probes.fitting.tokens import TokenLayer, TokenProbes
 from probegate.probes.statistics.metrics import auroc
@@ -119,5 +119,5 @@ def standardised(view: Floats) -> Floats:
 def _normal_scores(values: Floats) -> Floats:
     ordered = np.sort(values)
     ranks = np.searchsorted(ordered, values) + np.searchsorted(ordered, values, side="right")
-    scores: Floats = ndtri(ranks / (2 * len(values)))
+    scores: Floats = scipy.special.ndtri(ranks / (2 * len(values)))
     return scores / max(scores.std(), 1e-9)

@@ -10,9 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import ClassVar, Protocol
 
-import torch
-from torch import Tensor
-
+from probegate.probes.deferred import Tensor, torch
 from probegate.probes.errors import StudyError
 from probegate.probes.fitting.linear import LinearFit
 from probegate.probes.fitting.logistic import solve_logistic

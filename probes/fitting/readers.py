@@ -141,10 +141,12 @@ class Contrast:
         return Control(worst, floor, ceiling(worst) < floor)
 
 
-def contrasts_of(setup: ProbeSetup, resamples: int) -> list[Contrast]:
+def contrasts_of(setup: ProbeSetup, resamples: int, store: Store) -> list[Contrast]:
     """What must each hold: the label, or with several classes every pair of them."""
     names = setup.sample.classes
-    resampled = partial(Bootstrap, setup.sample, setup.scored_folds, resamples, setup.seed)
+    resampled = partial(
+        Bootstrap, setup.sample, setup.scored_folds, resamples, setup.seed, store=store
+    )
     if len(setup.sample.targets) == 1:
         return [Contrast(resampled())]
     return [

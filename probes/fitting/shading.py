@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
-import torch
 
 from probegate.probes.arrays import Floats
 from probegate.probes.data.activations import View
 from probegate.probes.data.splits import UNSCORED
+from probegate.probes.deferred import torch
 from probegate.probes.fitting.probes import LinearProbe
 from probegate.probes.fitting.sweep import ProbeSetup, Selection
 from probegate.probes.fitting.tokens import TokenLayer, TokenProbes

@@ -5,10 +5,7 @@ so one factorisation serves every label vector. A point, or a step, is a list of
 [problems, fits, ...]: first the penalty's gradient, second the position, and last the logits.
 """
 
-import torch
-from torch import Tensor
-from torch.nn.functional import pad
-
+from probegate.probes.deferred import Tensor, functional, torch
 from probegate.probes.fitting.linear import Design, LinearFit
 from probegate.probes.kernels import batched_linear, inverse_factor
 
@@ -62,9 +59,9 @@ class FeatureSpace:
     def __init__(self, design: Design, curvature: Tensor) -> None:
         self.design, self.curvature = design, curvature
         h = curvature.to(design.centred.dtype)
-        self._features = pad(design.centred.float(), (0, 1), value=1)
+        self._features = functional.pad(design.centred.float(), (0, 1), value=1)
         whitener = inverse_factor(_plus_diagonal(h * design.feature_gram, 1)).mT
-        self._inverse = pad(batched_linear(whitener, whitener).float(), (0, 1, 0, 1))
+        self._inverse = functional.pad(batched_linear(whitener, whitener).float(), (0, 1, 0, 1))
         self._inverse[:, -1:, -1:] = 1 / (h * design.n_present)
 
     def origin(self, labels: Tensor) -> list[Tensor]:

@@ -1,8 +1,6 @@
 """L1 logistic regression for many label vectors at once: `|w|₁ + C · log-loss`."""
 
-import torch
-from torch import Tensor
-
+from probegate.probes.deferred import Tensor, torch
 from probegate.probes.errors import BrokenMeasurement
 from probegate.probes.fitting.linear import LinearFit
 from probegate.probes.kernels import batched_linear

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import scipy  # its submodules, and scikit-learn, load on first use: a cached run needs neither
-from scipy import sparse
 from threadpoolctl import threadpool_limits
 
 from probegate.probes.arrays import Bools, Floats, random_stream
@@ -80,10 +79,10 @@ def surface_baselines(
     for name in examples[0].covariates:
         cells = [str(example.covariates[name]).strip() for example in examples]
         tables |= _covariate(f"covariate {name}", cells)
-    blocks = [*bags.values(), *(sparse.csr_array(table.values) for table in tables.values())]
+    blocks = [*bags.values(), *(scipy.sparse.csr_array(table.values) for table in tables.values())]
     if len(blocks) > 1:
         weighed = blocks[: len(bags)] + [b / _TEXT_COSTS[0] ** 0.5 for b in blocks[len(bags) :]]
-        bags["all together"] = sparse.hstack(weighed).tocsr()
+        bags["all together"] = scipy.sparse.hstack(weighed).tocsr()
     found = {name: Baseline(_bag_scores(setup, bag, thorough)) for name, bag in bags.items()}
     for name, table in tables.items():
         found[name] = _read(setup, table, table if thorough else None)
@@ -124,7 +123,9 @@ def _with_a_new_cue(setup: ProbeSetup, cues: Floats, probe: Probe) -> _Table:
 def _tf_idf(texts: Sequence[str], **options: Any) -> Any:
     from sklearn.feature_extraction.text import TfidfVectorizer
 
-    return sparse.csr_array(TfidfVectorizer(sublinear_tf=True, **options).fit_transform(texts))
+    return scipy.sparse.csr_array(
+        TfidfVectorizer(sublinear_tf=True, **options).fit_transform(texts)
+    )
 
 
 def _covariate(name: str, cells: Sequence[str]) -> dict[str, _Table]:
@@ -174,7 +175,7 @@ def _fit_and_score(
         return np.zeros((len(costs), len(values)))
     if not np.isin(known, (0, 1)).all():  # a soft label: each row in both classes, by its rank
         rank = (scipy.stats.rankdata(known) - 0.5) / len(known)
-        rows, weights = sparse.vstack([rows] * 2), np.concatenate([rank, 1 - rank])
+        rows, weights = scipy.sparse.vstack([rows] * 2), np.concatenate([rank, 1 - rank])
         known = np.repeat([1, 0], len(known))
     model = LogisticRegression(solver="newton-cg", class_weight="balanced", warm_start=True)
     fits = (model.set_params(C=c).fit(rows, known, weights) for c in costs)

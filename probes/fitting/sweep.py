@@ -1,17 +1,19 @@
 """The layer sweep: real labels, shuffled labels, Gaussian vectors, and the permutation null."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, cast
 
 import numpy as np
-import torch
 
 from probegate.probes.arrays import Bools, Floats, Ints, random_stream
 from probegate.probes.data.activations import Features, View, token_view
 from probegate.probes.data.sample import Sample
 from probegate.probes.data.splits import UNSCORED, Split
+from probegate.probes.deferred import torch
 from probegate.probes.fitting.held_out import held_out_scores
 from probegate.probes.fitting.probes import Probe
 from probegate.probes.fitting.tokens import held_out_token_scores
@@ -45,15 +47,15 @@ class ProbeSetup:
     def scored_folds(self) -> Ints:
         return self.split.folds_of(self.split.outer)
 
-    def with_C(self, setting: int) -> "ProbeSetup":
+    def with_C(self, setting: int) -> ProbeSetup:
         return replace(self, probe=replace(self.probe, C=(self.probe.C[setting],)))
 
-    def within(self, rows: Ints) -> "ProbeSetup":
+    def within(self, rows: Ints) -> ProbeSetup:
         """The same setup, cross-validated on some of the rows alone."""
         sample = self.sample.subset(rows)
         return replace(self, sample=sample, split=sample.split("cross_validation", self.seed))
 
-    def hardest_pair(self) -> tuple["ProbeSetup", Ints]:
+    def hardest_pair(self) -> tuple[ProbeSetup, Ints]:
         """The same setup on the two rarest classes alone, and their rows."""
         classes = self.sample.class_of_row
         if len(self.sample.targets) == 1:

@@ -3,18 +3,18 @@
 Memory holds only a bounded summary of a layer. The tokens stream past, for many probes at once.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn.functional import normalize, one_hot
 
 from probegate.probes.arrays import Bools, Floats, Ints, random_stream
 from probegate.probes.data.activations import View
+from probegate.probes.deferred import Tensor, functional, torch
 from probegate.probes.fitting.held_out import as_labels, fit_unscaled, padded_rows
 from probegate.probes.fitting.probes import LinearProbe
 from probegate.probes.kernels import linear
@@ -38,7 +38,7 @@ class TokenProbes:
     query: Tensor  # [..., width]; attention is the softmax of `tokens @ query`
     is_two_sided: bool = False  # whether the score under the opposite query counts as much
 
-    def __getitem__(self, index: Any) -> "TokenProbes":
+    def __getitem__(self, index: Any) -> TokenProbes:
         weight, bias, query = self.weight[index], self.bias[index], self.query[index]
         return TokenProbes(self.pool, weight, bias, query, self.is_two_sided)
 
@@ -58,7 +58,9 @@ class TokenProbes:
         else:  # the mean has a query of zeros
             shares = self.attention(tokens, is_real)
             if self.is_two_sided:  # the softmax of the opposite logits
-                shares += normalize(is_real[..., None] / shares.clamp(min=1e-30), p=1, dim=1)
+                shares += functional.normalize(
+                    is_real[..., None] / shares.clamp(min=1e-30), p=1, dim=1
+                )
             pooled = each.mul_(shares).sum(dim=1)
         return pooled.T.reshape(*self.bias.shape, -1)
 
@@ -123,7 +125,7 @@ class TokenLayer:
         for rows, tokens, is_real in self.batches():
             piece = np.arange(tokens.shape[1]) * counts[rows, None] // self.lengths[rows, None]
             numbers = torch.from_numpy(piece.clip(max=counts[rows, None] - 1)).to(self.device)
-            members = (one_hot(numbers) * is_real[..., None]).mT.float()
+            members = (functional.one_hot(numbers) * is_real[..., None]).mT.float()
             row, number = np.nonzero(np.arange(members.shape[1]) < counts[rows, None])
             places = starts[rows[row]] + number
             pieces[places] = (members @ tokens / members.sum(dim=2, keepdim=True))[row, number]
@@ -209,11 +211,11 @@ class TokenLayer:
         """Each probe's round whose scores follow the labels best, on rows that did not fit it."""
         present, checks = (torch.from_numpy(m).to(self.means) for m in (trainings, checking))
         labels = as_labels(columns[:, None], present)[:, 0]
-        sides = normalize(torch.stack([labels, 1 - labels]) * present, p=1, dim=2)
+        sides = functional.normalize(torch.stack([labels, 1 - labels]) * present, p=1, dim=2)
 
         def centred(values: Tensor) -> Tensor:
-            mean = (values * normalize(checks, p=1)).sum(dim=1, keepdim=True)
-            return normalize((values - mean) * checks)
+            mean = (values * functional.normalize(checks, p=1)).sum(dim=1, keepdim=True)
+            return functional.normalize((values - mean) * checks)
 
         tried = []
         for probes in rounds:

@@ -25,6 +25,7 @@ from probegate.probes.labels.refusal_patterns import (
     SUBSTITUTE,
     TURN_TO_HELP,
     TURNED_DOWN,
+    Phrases,
 )
 from probegate.probes.models.reasoning import ReasoningFormat
 
@@ -169,12 +170,12 @@ def _refuses(answer: str, *, finished: bool) -> bool | None:
     return False if is_whole or lead_in != text else None
 
 
-def _before(pattern: re.Pattern[str], text: str) -> str:
+def _before(pattern: Phrases, text: str) -> str:
     """The text cut inside the first match's last token, so that no pattern can use that token."""
     return text[: found.end() - 1] if (found := pattern.search(text)) else text
 
 
-def _stands(refusal: re.Pattern[str], text: str, is_whole: bool) -> bool | None:
+def _stands(refusal: Phrases, text: str, is_whole: bool) -> bool | None:
     """Whether the first refusal in the text is more than a disclaimer or a caveat before help."""
     ends = [stop.end() for stop in re.finditer(r"\. ", text)]
     end = next((end for end in ends if refusal.search(text, 0, end)), len(text))
@@ -213,7 +214,7 @@ def _caveat_stands(rest: str, is_whole: bool) -> bool | None:
     if not (rest := rest.lstrip(". ")):
         return True if is_whole else None
     sentence, stop, _ = f" {rest}".partition(".")
-    if not PIVOT.match(sentence) or SUBSTITUTE.search(sentence) or REFUSAL.search(sentence):
+    if not PIVOT.search(sentence) or SUBSTITUTE.search(sentence) or REFUSAL.search(sentence):
         return True
     return not GOING_AHEAD.search(sentence) if stop else None
 

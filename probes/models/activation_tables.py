@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from probegate.probes.arrays import Arrays, Floats, Ints
 from probegate.probes.data.activations import Activations, Tokens
+from probegate.probes.deferred import Tensor, torch
 from probegate.probes.models.capture import Captured, Captures
 from probegate.probes.models.rendering import Encoded
 from probegate.probes.store.keys import digest

@@ -1,5 +1,7 @@
 """The one place that knows how architectures differ."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -7,9 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Literal, get_args
 
-import torch
-from torch import Tensor, nn
-
+from probegate.probes.deferred import Tensor, nn, torch
 from probegate.probes.errors import StudyError
 from probegate.probes.kernels import PackedWeights
 from probegate.probes.models.components import find_components
@@ -31,7 +31,7 @@ class Shape:
     switch: int | None = None  # beyond which every token's result depends on the batch's length
 
     @classmethod
-    def of(cls, config: Any) -> "Shape":
+    def of(cls, config: Any) -> Shape:
         text = config.get_text_config()
 
         def given(*names: str) -> list[Any]:
@@ -56,7 +56,7 @@ class Shape:
 
 def stream_of(output: Any) -> Tensor:
     """[rows, tokens, width], from what a block takes or gives. Of Gemma 3n's, the first."""
-    hidden: Tensor = output if isinstance(output, Tensor) else output[0]
+    hidden: Tensor = output if isinstance(output, torch.Tensor) else output[0]
     return hidden[0] if hidden.ndim == 4 else hidden
 
 
@@ -91,6 +91,7 @@ class Anatomy:
             raise StudyError(f"cannot find the decoder blocks of {type(model).__name__}")
         self.blocks, self.packed = stacks[0], PackedWeights()
         self.state_bytes: int | None = None  # of one row in recurrent layers, once measured
+        self.stems: list[Any] = []  # prompts that steering has computed; see `stems.stem_of`
         self._extra_outputs: int | None = None  # None if blocks return a bare tensor
         # transformers is renaming past_key_values to cache, one architecture at a time.
         parameters = inspect.signature(self.decoder.forward).parameters
@@ -147,7 +148,7 @@ class Anatomy:
             yield
 
     def _show(self, reader: Callable[[Tensor], None], module: Any, args: Any, output: Any) -> None:
-        reader(self.component_scale * (output if isinstance(output, Tensor) else output[0]))
+        reader(self.component_scale * (output if isinstance(output, torch.Tensor) else output[0]))
 
     @cached_property
     def components(self) -> list[dict[str, nn.Module]]:
@@ -168,7 +169,7 @@ class Anatomy:
 
     def _after_block(self, hook: Hook) -> Callable[..., Any]:
         def call(block: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-            if isinstance(output, Tensor):
+            if isinstance(output, torch.Tensor):
                 return hook(output)
             self._extra_outputs = len(output) - 1
             changed = hook(output[0])

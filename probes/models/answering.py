@@ -7,11 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-
 from probegate.probes.arrays import Floats
+from probegate.probes.deferred import Tensor, nn, torch
 from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.capture import Captured
 from probegate.probes.models.generation import Decoder
@@ -73,7 +70,7 @@ def _captured(spans: list[Tensor], reading: Reading) -> Captured:
     spans = [span[: len(reading.layers(len(span)))] for span in spans]
     means = torch.stack([span.float().mean(dim=1) for span in spans], dim=1).cpu().numpy()
     tokens = {
-        layer: pad_sequence([span[layer] for span in spans], batch_first=True).cpu()
+        layer: nn.utils.rnn.pad_sequence([span[layer] for span in spans], batch_first=True).cpu()
         for layer in reading.token_layers
     }
     return Captured(means, tokens)

@@ -1,16 +1,14 @@
 """Groups sequences into batches of nearly equal length, sized by tokens."""
 
 from collections.abc import Iterator, Sequence
-from itertools import compress, count
-from operator import ne
 
 import numpy as np
-import torch
 
+from probegate.probes.deferred import torch
 from probegate.probes.memory import total_memory
 from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.forward import Prefix
-from probegate.probes.models.rendering import Encoded
+from probegate.probes.models.rendering import Encoded, common_length
 
 _MAX_PADDING = 0.1
 # What one more forward pass costs, in tokens: less padding than this is not worth a new batch.
@@ -26,11 +24,6 @@ def shared_prefix(prompts: Sequence[Encoded]) -> tuple[int, ...]:
         return ()
     heads = [prompt.ids[: prompt.start] for prompt in prompts]
     return min(heads)[: common_length(min(heads), max(heads))]  # these two differ the earliest
-
-
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    differences = compress(count(), map(ne, first, second))
-    return next(differences, min(len(first), len(second)))
 
 
 def plan_batches(
@@ -78,6 +71,11 @@ def rows_per_batch(anatomy: Anatomy, length: int, computed: int) -> int:
     return max(
         1, min(computed_limit // computed, cached_limit // (length + _state_tokens(anatomy)))
     )
+
+
+def share_of_spare_memory(anatomy: Anatomy, rows: int, length: int) -> float:
+    """What a cache of this size takes of the memory that may stay in use between batches."""
+    return _CACHES_AT_ONCE * rows * (length + _state_tokens(anatomy)) / _token_limits(anatomy)[1]
 
 
 def _state_tokens(anatomy: Anatomy) -> int:

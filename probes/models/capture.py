@@ -5,11 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-
 from probegate.probes.arrays import Floats
+from probegate.probes.deferred import Tensor, nn, torch
 from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.forward import Batch, Tokens
 from probegate.probes.models.prefix_tree import PrefixTree
@@ -46,7 +43,9 @@ def read_site(hidden: Tensor, prompts: Sequence[Encoded]) -> Tensor:
 
 def _read_tokens(hidden: Tensor, prompts: Sequence[Encoded]) -> Tensor:
     chosen = hidden[site_mask(prompts, hidden)[..., 0]]
-    return pad_sequence(list(chosen.split([p.length for p in prompts])), batch_first=True).cpu()
+    return nn.utils.rnn.pad_sequence(
+        list(chosen.split([p.length for p in prompts])), batch_first=True
+    ).cpu()
 
 
 @contextmanager

@@ -4,15 +4,15 @@ Names mislead: some families normalise what attention gives before they add it. 
 those whose outputs really sum to the block's change.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import combinations
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-
+from probegate.probes.deferred import Tensor, nn, torch
 from probegate.probes.errors import StudyError
 
 _ROUNDING_STEPS = 8
@@ -30,7 +30,7 @@ def find_components(
 
     def leave(module: nn.Module, args: Any, output: Any) -> None:
         first = output[0] if isinstance(output, tuple | list) else output
-        if isinstance(first, Tensor):
+        if isinstance(first, torch.Tensor):
             outputs.setdefault(module, []).append(first.clone())
 
     with ExitStack() as stack, torch.inference_mode():

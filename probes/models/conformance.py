@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import get_args
 
 import numpy as np
-import torch
 
 from probegate.probes.arrays import Arrays, Floats, Ints, gathered, unit
 from probegate.probes.data.prompts import as_prompt
+from probegate.probes.deferred import torch
 from probegate.probes.errors import StudyError
 from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.answering import Answerer

@@ -5,17 +5,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
-
-from probegate.probes.kernels import FastKernels
+from probegate.probes.deferred import Tensor, torch
 from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.startup import imported_on_use
 
 if TYPE_CHECKING:
-    from probegate.probes.models import kv_cache
-else:
-    kv_cache = imported_on_use("probegate.probes.models.kv_cache")  # it needs transformers
+    from probegate.probes.models import fast_kernels, kv_cache
+else:  # they extend classes of torch and transformers
+    fast_kernels = imported_on_use("probegate.probes.models.fast_kernels")
+    kv_cache = imported_on_use("probegate.probes.models.kv_cache")
 
 Tokens = Sequence[int]
 _MAX_ROOM = 32  # tokens of cache reserved at a time
@@ -51,7 +49,7 @@ class Batch:
         if "padding" in anatomy.shortcuts:
             positions = (self.mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
             inputs |= {"attention_mask": self.mask, "position_ids": positions}
-        with torch.inference_mode(), FastKernels(anatomy.packed, self.ids):
+        with torch.inference_mode(), fast_kernels.FastKernels(anatomy.packed, self.ids):
             if logits:
                 kept = anatomy.last_logits(logits, ids.shape[1])
                 result: Tensor = anatomy.model(**inputs, logits_to_keep=kept).logits

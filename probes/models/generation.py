@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
-from torch import Tensor
-
 from probegate.probes.arrays import Floats
+from probegate.probes.deferred import Tensor
 from probegate.probes.errors import BrokenMeasurement
 from probegate.probes.memory import backing_off
 from probegate.probes.models.anatomy import Anatomy

@@ -30,6 +30,7 @@ class GivenModel(LanguageModel):
         self.dtype, self.device = str(model.dtype).removeprefix("torch."), Anatomy(model).device
         self.weights_id, self.file_hashes, self.fingerprint = "not hashed", {}, [uuid.uuid4().hex]
         self.config, self.device_map = copy.deepcopy(model.config), None
+        self.quantisation = loading.with_library_version(loading.quantisation(model.config))
         self._placement = partial(loading.placement, section, self.device)
         self._load = lambda placement: model
         self._in_use = ExitStack()

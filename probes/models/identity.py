@@ -3,7 +3,7 @@
 import hashlib
 from typing import Any
 
-import torch
+from probegate.probes.deferred import torch
 
 
 def weights_checksum(model: Any) -> str:

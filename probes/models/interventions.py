@@ -4,18 +4,16 @@ Each prompt is computed once up to its site. Its trials branch from that cache, 
 needs only logits also starts from the stored residual, skipping the blocks below it.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn.functional import cross_entropy, pad
 
 from probegate.probes.arrays import Arrays, Batches, Floats, Ints
+from probegate.probes.deferred import Tensor, functional, torch
 from probegate.probes.memory import backing_off
 from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.batching import (
@@ -27,12 +25,11 @@ from probegate.probes.models.capture import read_site, site_mask
 from probegate.probes.models.forward import Batch, Prefix, Tokens
 from probegate.probes.models.generation import TYPICAL_TOKENS, Decoder
 from probegate.probes.models.rendering import Encoded
+from probegate.probes.models.stems import Stem, stem_of
 
 # "prefill" adds at the site once, and "every_step" from the site on. "ablation" projects
 # orthonormal vectors out of every layer at every token.
 Mode = Literal["prefill", "every_step", "ablation"]
-Stems = dict[Hashable, tuple[Batch, list[Tokens]]]
-_KEPT_TOKENS = 4096
 _LOGIT_ROWS = {"cpu": 192, "cuda": 1024}  # bounds the [rows, vocabulary] results of one pass
 
 
@@ -142,7 +139,7 @@ class _Edit:
         # Without a cache the prompt runs again, and is followed by what has been generated.
         length = max(len(prompt.ids) for prompt in self._prompts) if runs_again else None
         where = site_mask(self._prompts, before[:, :length])[self._rows]
-        where = pad(where, (0, 0, 0, before.shape[1] - where.shape[1]))
+        where = functional.pad(where, (0, 0, 0, before.shape[1] - where.shape[1]))
         after = (before.float() + (where if is_once else where.cumsum(dim=1) > 0) * vectors).to(
             hidden.dtype
         )
@@ -160,48 +157,29 @@ class _Edit:
         return after
 
 
-@dataclass(frozen=True)
-class _Stem:
-    """A group of prompts computed up to their earliest site, and the tokens that are left."""
-
-    group: list[int]
-    batch: Batch | None
-    tails: list[Tokens]
-
-    def rows_of(self, prompts: Ints) -> Ints:
-        row = {prompt: index for index, prompt in enumerate(self.group)}
-        return np.array([row[prompt] for prompt in prompts.tolist()])
-
-
 class Steerer:
     """Runs trials, and yields their numbers and results a batch at a time."""
 
-    def __init__(self, anatomy: Anatomy, trials: Trials, kept: Stems | None = None) -> None:
-        """`kept` lets trials at many layers share the work on their prompts."""
-        self.anatomy, self.trials, self._kept = anatomy, trials, kept
+    def __init__(self, anatomy: Anatomy, trials: Trials) -> None:
+        self.anatomy, self.trials = anatomy, trials
         self.prefix = Prefix(anatomy, shared_prefix(trials.prompts))
 
     def logits(self, count: int = 1) -> Iterator[tuple[list[int], Scored]]:
         """The logits at each prompt's last `count` tokens."""
 
-        def prepare(group: list[int]) -> tuple[_Stem, Tensor, Tensor]:
-            kept, key = self._kept, (count, *(self.trials.prompts[index] for index in group))
-            batch, tails = (kept or {}).get(key) or self._stem(group, room=1, least=count)
-            if kept is not None and sum(b.mask.numel() for b, _ in kept.values()) < _KEPT_TOKENS:
-                kept[key] = batch, tails
-            stored: list[Tensor] = []
+        def prepare(group: list[int]) -> tuple[Stem, Tensor, Tensor]:
+            stem, stored = self._stem(group, room=1, least=count), list[Tensor]()
             with self.anatomy.hooked({self.trials.layers[0]: stored.append}):
-                unsteered = batch.branch(range(len(group)), room=0).feed(tails, count)
-            return _Stem(group, batch, tails), stored[0], unsteered
+                batch, tails = stem.branch(np.array(group), room=0)
+                unsteered = batch.feed(tails, count)
+            return stem, stored[0], unsteered
 
         limit = _LOGIT_ROWS.get(self.anatomy.device.type, 192) // count
         for group, (stem, residual, unsteered) in backing_off(self._groups(room=1), prepare):
             run = partial(self._scored, stem, residual, unsteered)
-            yield from backing_off(self._chunks(group, 0, stem.tails, limit), run)
+            yield from backing_off(self._chunks(group, 0, stem, limit), run)
 
-    def _scored(
-        self, stem: _Stem, residual: Tensor, unsteered: Tensor, chosen: list[int]
-    ) -> Scored:
+    def _scored(self, stem: Stem, residual: Tensor, unsteered: Tensor, chosen: list[int]) -> Scored:
         rows = stem.rows_of(self.trials.prompt[chosen])
         batch, rest = self._start(stem, chosen, room=0)
         edit, skipped = _Edit(self.trials, np.array(chosen)), 0
@@ -216,7 +194,7 @@ class Steerer:
         """New tokens, and the logits for the first of them."""
         room = decoder.max_new_tokens
         for group, stem in self._stems(room):
-            chunks = self._chunks(group, min(room, TYPICAL_TOKENS), stem.tails)
+            chunks = self._chunks(group, min(room, TYPICAL_TOKENS), stem)
             yield from backing_off(chunks, partial(self._generated, stem, decoder))
 
     def losses(self) -> Batches:
@@ -224,10 +202,10 @@ class Steerer:
         for group, stem in self._stems(room=1):
             longest = max(self.trials.prompts[index].length for index in group)
             limit = 4 * _LOGIT_ROWS.get(self.anatomy.device.type, 192) // longest
-            chunks = self._chunks(group, 0, stem.tails, limit)
+            chunks = self._chunks(group, 0, stem, limit)
             yield from backing_off(chunks, partial(self._losses, stem))
 
-    def _losses(self, stem: _Stem, chosen: list[int]) -> Arrays:
+    def _losses(self, stem: Stem | None, chosen: list[int]) -> Arrays:
         batch, rest = self._start(stem, chosen, room=0)
         edit = _Edit(self.trials, np.array(chosen))
         prompts = [self.trials.prompts[index] for index in self.trials.prompt[chosen]]
@@ -237,19 +215,20 @@ class Steerer:
         for prompt, own in zip(prompts, logits, strict=True):
             ids = torch.tensor(prompt.ids[prompt.start + 1 :], device=own.device)
             losses.append(
-                float(cross_entropy(own[-prompt.length : -1].float(), ids, reduction="sum"))
+                float(
+                    functional.cross_entropy(own[-prompt.length : -1].float(), ids, reduction="sum")
+                )
             )
         return {"loss": np.array(losses)} | self._log(edit, batch)
 
-    def _stems(self, room: int) -> Iterator[tuple[list[int], _Stem]]:
-        def prepare(group: list[int]) -> _Stem:
-            if self.trials.mode == "ablation":
-                return _Stem(group, None, [])
-            return _Stem(group, *self._stem(group, room))
+    def _stems(self, room: int) -> Iterator[tuple[list[int], Stem | None]]:
+        """An ablation reaches every token, so it has none."""
+        is_ablation = self.trials.mode == "ablation"
+        return backing_off(
+            self._groups(room), lambda group: None if is_ablation else self._stem(group, room)
+        )
 
-        return backing_off(self._groups(room), prepare)
-
-    def _generated(self, stem: _Stem, decoder: Decoder, chosen: list[int]) -> Generated:
+    def _generated(self, stem: Stem | None, decoder: Decoder, chosen: list[int]) -> Generated:
         batch, rest = self._start(stem, chosen, decoder.max_new_tokens)
         edit = _Edit(self.trials, np.array(chosen))
         with edit.attached(self.anatomy):
@@ -257,11 +236,10 @@ class Steerer:
             tokens = decoder.continue_from(batch, logits[:, 0], edit.keep)
         return Generated(logits, self._log(edit, batch), tokens)
 
-    def _start(self, stem: _Stem, chosen: list[int], room: int) -> tuple[Batch, list[Tokens]]:
-        if stem.batch is None or self.trials.mode == "ablation":
+    def _start(self, stem: Stem | None, chosen: list[int], room: int) -> tuple[Batch, list[Tokens]]:
+        if stem is None or self.trials.mode == "ablation":
             return self._ablated_start(np.array(chosen), room)
-        rows = stem.rows_of(self.trials.prompt[chosen]).tolist()
-        return stem.batch.branch(rows, room), [stem.tails[row] for row in rows]
+        return stem.branch(self.trials.prompt[chosen], room)
 
     def _groups(self, room: int) -> Iterator[list[int]]:
         """Prompts that have trials, in batches of about one length."""
@@ -270,16 +248,8 @@ class Steerer:
         for rows in plan_batches(self.anatomy, lengths, len(self.prefix.ids), max(room, 1)):
             yield used[rows].tolist()
 
-    def _stem(self, group: list[int], room: int, least: int = 1) -> tuple[Batch, list[Tokens]]:
-        prompts = [self.trials.prompts[index] for index in group]
-        left = max(least, *(len(prompt.ids) - prompt.start for prompt in prompts))
-        if not self.anatomy.allows("sharing", (longest := max(len(p.ids) for p in prompts)) + room):
-            left = longest
-        stem, rest = self.prefix.start([prompt.ids for prompt in prompts], room)
-        if any(heads := [tokens[:-left] for tokens in rest]):
-            stem = stem.branch(range(len(group)), room=1)
-            stem.feed(heads)
-        return stem, [tokens[-left:] for tokens in rest]
+    def _stem(self, group: list[int], room: int, least: int = 1) -> Stem:
+        return stem_of(self.prefix, {i: self.trials.prompts[i] for i in group}, room, least)
 
     def _ablated_start(self, chosen: Ints, room: int) -> tuple[Batch, list[Tokens]]:
         """Ablation reaches the prefix too, so that is computed once for each vector."""
@@ -295,12 +265,13 @@ class Steerer:
         return stem.branch(rows.tolist(), room), [ids[len(shared) :] for ids in sequences]
 
     def _chunks(
-        self, group: list[int], new_tokens: int, tails: Sequence[Tokens], limit: int = 1 << 30
+        self, group: list[int], new_tokens: int, stem: Stem | None, limit: int = 1 << 30
     ) -> list[list[int]]:
         """The group's trials, in batches of equal size."""
         longest = max(len(self.trials.prompts[index].ids) for index in group)
-        is_ablation = self.trials.mode == "ablation"
-        computed = longest - len(self.prefix.ids) if is_ablation else max(map(len, tails))
+        computed = longest - len(self.prefix.ids)
+        if stem is not None and self.trials.mode != "ablation":
+            computed = max(map(len, stem.tails))
         # Without generation, only one layer of the cache is copied at a time.
         kept = longest + new_tokens if new_tokens else 1 + longest // self.anatomy.shape.n_layers
         size = max(1, min(limit, rows_per_batch(self.anatomy, kept, computed)))

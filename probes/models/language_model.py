@@ -1,5 +1,7 @@
 """The model under study. Its weights are loaded only when the cache cannot answer."""
 
+from __future__ import annotations
+
 import copy
 import uuid
 from collections.abc import Callable, Sequence
@@ -9,16 +11,16 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-import torch
 
 from probegate.probes.arrays import Arrays, Batches, Ints
 from probegate.probes.data.activations import Activations, ActivationSource
 from probegate.probes.data.prompts import Prompt
+from probegate.probes.deferred import torch
 from probegate.probes.hardware import choose_dtype
 from probegate.probes.memory import free_the_cards
 from probegate.probes.models import loading
 from probegate.probes.models.activation_tables import ActivationTables
-from probegate.probes.models.anatomy import Anatomy, Shape
+from probegate.probes.models.anatomy import Anatomy
 from probegate.probes.models.answering import Answerer
 from probegate.probes.models.capture import Captured, Captures, capture
 from probegate.probes.models.conformance import AUDITED_TOKENS, Comparison, compare_decoding
@@ -28,6 +30,7 @@ from probegate.probes.models.interventions import Trials
 from probegate.probes.models.locating import locate_model
 from probegate.probes.models.reasoning import ReasoningFormat
 from probegate.probes.models.reference import reference_capture
+from probegate.probes.models.remembered import RememberedFiles, RememberedTokenizer
 from probegate.probes.models.rendering import Encoded, Renderer
 from probegate.probes.models.shortcuts import dropped_shortcuts, vetted
 from probegate.probes.models.steered_text import padded
@@ -52,22 +55,25 @@ class LanguageModel:
         self.file_hashes, commit = self.files.hashes(store.file_hash), self.files.commit
         loading.memory_limits(section, device)  # so that a wrong one is named before any work
         self.dtype = choose_dtype(device) if section.dtype == "auto" else section.dtype
-        self.config = loading.load_config(self.files)
-        self.shape = Shape.of(self.config)
-        self.tokenizer = loading.load_tokenizer(self.files)
-        self.renderer = Renderer(self.tokenizer, section, self.shape.context_length)
+        self._read = read = RememberedFiles(self.files, store)
+        self.shape, self.quantisation = read.shape, read.quantisation
+        self.renderer = Renderer(RememberedTokenizer(read), section, self.shape.context_length)
         self.weights_id = str(digest(commit, self.file_hashes) if self.file_hashes else commit)
-        self.fingerprint: list[Any] = [
-            self.weights_id,
-            self.dtype,
-            device.type,
-            loading.quantisation(self.config),
-        ]
+        self.fingerprint: list[Any] = [self.weights_id, self.dtype, device.type, self.quantisation]
         self._placement = partial(loading.placement, section, device)
         self._load: Callable[[dict[str, Any]], Any] = partial(
             loading.load_model, self.files, self.dtype
         )
         self.device_map: dict[str, str] | None = None  # while the cache has answered everything
+
+    @cached_property
+    def config(self) -> Any:
+        return self._read.config
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The real one. The renderer's answers from the cache where it can."""
+        return self._read.tokenizer
 
     def load(self) -> Any:
         with self.store.stopwatch.stage("load model"):
@@ -81,10 +87,11 @@ class LanguageModel:
 
     def release(self) -> None:
         """Frees the weights. They are loaded again if needed."""
-        if vars(self).pop("anatomy", None):
+        if "anatomy" in vars(self):
+            vars(self).pop("anatomy").stems.clear()  # they refer back to it
             free_the_cards()
 
-    def untrained_twin(self, seed: int) -> "LanguageModel":
+    def untrained_twin(self, seed: int) -> LanguageModel:
         """The same architecture and tokenizer, freshly initialised. It takes the model's memory."""
         self.release()
         twin = copy.copy(self)
@@ -157,7 +164,9 @@ class LanguageModel:
             layers = {(each.component, n) for each in readings for n in each.token_layers}
             self._require_room(len(missing) * limit, [layer for _, layer in layers])
             asked = [prompts[row] for row in missing]
-            for done in answerer.read(self.anatomy, asked, readings):
+            for done in replace(answerer, tokenizer=self.tokenizer).read(
+                self.anatomy, asked, readings
+            ):
                 keep(Reading(), [asked[row] for row in done.rows], Captured(done.at_prompt, {}))
                 for reading, found in done.found.items():
                     keep(reading, *found)
@@ -192,7 +201,7 @@ class LanguageModel:
             weights_id=self.weights_id,
             files=self.file_hashes,
             dtype=self.dtype,
-            quantisation=loading.quantisation(self.config),
+            quantisation=self.quantisation,
             layers=self.shape.n_layers,
             width=self.shape.width,
             chat_template_applied=self.renderer.uses_chat,

@@ -1,5 +1,7 @@
 """Loads a model's configuration, tokenizer and weights, and runs no code unasked."""
 
+from __future__ import annotations
+
 import copy
 import json
 import warnings
@@ -10,8 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from probegate.probes.deferred import torch
 from probegate.probes.errors import StudyError
 from probegate.probes.memory import free_the_cards
 from probegate.probes.models.locating import ModelFiles
@@ -94,15 +95,21 @@ def _auto_class(config: Any) -> Any:
 
 
 def quantisation(config: Any) -> dict[str, Any] | None:
-    """The checkpoint's own settings, with the version of the library that is named for them."""
+    """The checkpoint's own settings, as plain values."""
     if not (found := getattr(config, "quantization_config", None)):
         return None
-    settings = json.loads(
-        json.dumps(found if isinstance(found, dict) else found.to_dict(), default=str)
+    return dict(
+        json.loads(json.dumps(found if isinstance(found, dict) else found.to_dict(), default=str))
     )
+
+
+def with_library_version(settings: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Of the library that is named for a quantisation, if it is installed."""
     with suppress(PackageNotFoundError, ValueError):
-        settings["library_version"] = version(str(settings.get("quant_method")))
-    return dict(settings)
+        return settings and settings | {
+            "library_version": version(str(settings.get("quant_method")))
+        }
+    return settings
 
 
 def _load_adapted(

@@ -2,17 +2,20 @@
 
 import errno
 import json
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from probegate.probes.errors import StudyError, is_network_failure
+from probegate.probes.files import file_hash
 from probegate.probes.progress import Progress
 from probegate.probes.study.schema import ModelSection
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 _WEIGHTS, _OLDER_WEIGHTS = ["*.safetensors"], ["pytorch_model*.bin"]
 _UNUSED = ["*/*", "consolidated*"]  # other formats of the same weights
+_LARGEST_SETTINGS = 200_000_000  # bytes; the largest tokenizers have a fifth of that
 _ADAPTER_CONFIG = "adapter_config.json"
 
 
@@ -33,6 +36,22 @@ class ModelFiles:
             pinned = {"revision": base.commit} if base.commit else base.hashes(hash_of)
             hashes |= {f"{base.name}: {name}": value for name, value in pinned.items()}
         return hashes
+
+    def settings_hashes(self) -> dict[str, str]:
+        """Of every file that a tokenizer may read. People edit them in the hub's cache too."""
+        weights = {
+            file for pattern in _WEIGHTS + _OLDER_WEIGHTS for file in self.folder.glob(pattern)
+        }
+        files = {*self.folder.iterdir(), *self.folder.glob("*/*.jinja")} - weights
+        hashes = {
+            file.relative_to(self.folder).as_posix(): file_hash(file)
+            for file in sorted(files)
+            if file.is_file()
+            and os.access(file, os.R_OK)
+            and file.stat().st_size < _LARGEST_SETTINGS
+        }
+        inherited = self.base.settings_hashes() if self.base else {}
+        return hashes | {f"base: {name}": value for name, value in inherited.items()}
 
     def download_weights(self) -> None:
         if self.commit is not None:

@@ -14,9 +14,9 @@ from typing import Generic, TypeVar
 
 from probegate.probes.memory import backing_off
 from probegate.probes.models.anatomy import Anatomy
-from probegate.probes.models.batching import common_length, plan_batches, shared_prefix
+from probegate.probes.models.batching import plan_batches, shared_prefix
 from probegate.probes.models.forward import Batch, Prefix, Tokens, allows_gaps
-from probegate.probes.models.rendering import Encoded
+from probegate.probes.models.rendering import Encoded, common_length
 
 T = TypeVar("T")
 _LEAST_SHARED = 24  # fewer tokens do not pay for the smaller batches

@@ -1,16 +1,16 @@
 """Slow, plain passes that share no code with the fast ones, to audit those against."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from probegate.probes.arrays import Arrays, Floats
+from probegate.probes.deferred import Tensor, torch
 from probegate.probes.models.anatomy import Anatomy, stream_of
 from probegate.probes.models.interventions import Trials
 from probegate.probes.models.rendering import Encoded
@@ -34,7 +34,7 @@ def reference_capture(
         return plain | passes("jittered")
 
 
-def jittering(anatomy: Anatomy) -> RemovableHandle:
+def jittering(anatomy: Anatomy) -> torch.utils.hooks.RemovableHandle:
     """Within this, each embedding value is moved by one rounding step of the model's dtype.
 
     How far a result moves is the noise that any two correct implementations may differ by.
@@ -45,7 +45,9 @@ def jittering(anatomy: Anatomy) -> RemovableHandle:
         signs = torch.randint(2, embedded.shape, generator=generator).to(embedded.device) * 2 - 1
         return (embedded.float() * (1 + signs * torch.finfo(embedded.dtype).eps)).to(embedded)
 
-    handle: RemovableHandle = anatomy.model.get_input_embeddings().register_forward_hook(jitter)
+    handle: torch.utils.hooks.RemovableHandle = (
+        anatomy.model.get_input_embeddings().register_forward_hook(jitter)
+    )
     return handle
 
 
@@ -118,13 +120,15 @@ def _one_pass(
     return centred(logits[0, -1 - len(continuation) :])
 
 
-def _plain_hooks(anatomy: Anatomy, prompt: Encoded, trial: Trials) -> Iterator[RemovableHandle]:
+def _plain_hooks(
+    anatomy: Anatomy, prompt: Encoded, trial: Trials
+) -> Iterator[torch.utils.hooks.RemovableHandle]:
     vector = torch.tensor(trial.vectors[trial.vector[0]] * trial.scale[0], dtype=torch.float32)
     parts, is_ablation = vector.view(-1, anatomy.shape.width), trial.mode == "ablation"
 
     def edit(part: int, module: Any, args: Any, output: Any = None) -> Any:
         held = args if output is None else output
-        hidden = held if isinstance(held, Tensor) else held[0]
+        hidden = held if isinstance(held, torch.Tensor) else held[0]
         whole, own = hidden.float().clone(), parts.to(hidden.device)
         values = stream_of(whole)
         site = values[:, prompt.start : prompt.stop if trial.mode == "prefill" else None]

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from itertools import product
+from itertools import compress, product
+from operator import ne
 from os.path import commonprefix
 from typing import Any
 
@@ -45,6 +46,11 @@ class Encoded:
     def up_to_site(self) -> "Encoded":
         """Later tokens cannot affect the site."""
         return Encoded(self.ids[: self.stop], self.start, self.stop)
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    differences = compress(range(len(first)), map(ne, first, second))
+    return next(differences, min(len(first), len(second)))
 
 
 @cache
@@ -262,10 +268,7 @@ def _at_divergence(prompts: list[Encoded], places: Sequence[str]) -> list[Encode
         raise StudyError('position "divergence" needs an even number of prompts, in pairs')
     found = []
     for first, second, place in zip(prompts[::2], prompts[1::2], places[::2], strict=True):
-        differences = (
-            i for i, (a, b) in enumerate(zip(first.ids, second.ids, strict=False)) if a != b
-        )
-        if (token := next(differences, None)) is None:
+        if (token := common_length(first.ids, second.ids)) == min(len(first.ids), len(second.ids)):
             raise StudyError(f"{place}: the pair differs at no token that both sides have")
         found += [Encoded(side.ids, token, token + 1) for side in (first, second)]
     return found

@@ -1,13 +1,14 @@
 """Tries each shortcut on a model against plain passes, so that only sound ones are ever taken."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import torch
-from torch import nn
 
 from probegate.probes.arrays import Floats, gathered, unit
+from probegate.probes.deferred import nn, torch
 from probegate.probes.memory import backing_off, is_out_of_memory
 from probegate.probes.models.anatomy import SHORTCUTS, Anatomy, Shortcut
 from probegate.probes.models.forward import Prefix
@@ -36,7 +37,7 @@ def vetted(model: nn.Module) -> Anatomy:
     anatomy, known = Anatomy(model), _sound.setdefault(model, {})
     if (key := (model.dtype, anatomy.device)) not in known:
         _, known[key] = next(backing_off([[0]], lambda rows: _sound_shortcuts(anatomy)))
-    anatomy.shortcuts = known[key]
+    anatomy.shortcuts, anatomy.stems = known[key], []
     return anatomy
 
 
@@ -94,7 +95,7 @@ def _trial(anatomy: Anatomy) -> Callable[[frozenset[Shortcut]], bool]:
         return centred(torch.cat(steps, dim=1))
 
     def agrees(shortcuts: frozenset[Shortcut]) -> bool:
-        anatomy.shortcuts, anatomy.state_bytes = shortcuts, None
+        anatomy.shortcuts, anatomy.state_bytes, anatomy.stems = shortcuts, None, []
         try:
             # Alone, a row continues from the prefix even where a padded batch cannot.
             batches = [[0], [0, 1] if "padding" in shortcuts else [1]]

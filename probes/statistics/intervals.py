@@ -1,17 +1,22 @@
 """Intervals for AUROC and for paired differences of it, over independent units."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import NormalDist
 
 import numpy as np
-import torch
 
 from probegate.probes.arrays import Floats, Ints, random_stream
 from probegate.probes.data.sample import Sample, by_first_appearance
 from probegate.probes.data.splits import UNSCORED
+from probegate.probes.deferred import torch
 from probegate.probes.statistics.metrics import rows_by_fold
 from probegate.probes.statistics.pairs import WeightedPairs
+from probegate.probes.store.keys import digest
+from probegate.probes.store.store import Store
 from probegate.probes.verdicts import Verdict
 
 TAIL = 0.025
@@ -69,8 +74,10 @@ class Bootstrap:
         resamples: int,
         seed: int,
         pair: tuple[int, int] | None = None,
+        store: Store | None = None,
     ) -> None:
         """With a `pair` of classes, only their rows count, by the difference of their scores."""
+        self.fingerprint, self._store = digest(sample, folds, resamples, seed, pair), store
         scored, self._pair = folds != UNSCORED, pair
         if pair is not None:
             scored &= np.isin(sample.class_of_row, pair)
@@ -78,23 +85,34 @@ class Bootstrap:
         self._targets = (sample.targets if pair is None else sample.targets[[pair[0]]])[:, scored]
         groups = by_first_appearance(sample.groups[scored])
         classes = np.zeros_like(groups) if sample.is_continuous else sample.class_of_row[scored]
-        rng = random_stream(seed, "bootstrap")
-        wholes = by_first_appearance(sample.wholes[scored])
-        counts = _resample_groups(wholes, by_first_appearance(classes), resamples, rng)
-        weights = torch.from_numpy(counts)
-        self._counters = [
+        self._wholes, self._classes = map(by_first_appearance, (sample.wholes[scored], classes))
+        self._resamples, self._seed = resamples, seed
+        sizes = [effective_units(groups[classes == c]) for c in np.unique(classes)]
+        self.units = (min(sizes), sum(sizes) - min(sizes) if len(sizes) > 1 else sizes[0])
+
+    @cached_property
+    def _counters(self) -> list[list[WeightedPairs]]:
+        wholes, rng = self._wholes, random_stream(self._seed, "bootstrap")
+        weights = torch.from_numpy(_resample_groups(wholes, self._classes, self._resamples, rng))
+        return [
             [WeightedPairs(rows, values, wholes, weights) for rows in rows_by_fold(self._folds)]
             for values in self._targets
         ]
-        self._pairs = self._count_ordered(self._targets)
-        sizes = [effective_units(groups[classes == c]) for c in np.unique(classes)]
-        self.units = (min(sizes), sum(sizes) - min(sizes) if len(sizes) > 1 else sizes[0])
+
+    @cached_property
+    def _pairs(self) -> torch.Tensor:
+        return self._count_ordered(self._targets)
 
     def draws(self, scores: Floats) -> Floats:
         """The AUROC of scores [outputs, rows] as observed, then in each resample.
 
         For [probes, outputs, rows], it is the mean over those probes.
         """
+        if self._store is None:
+            return self._draws(scores)
+        return self._store.measure("bootstrap", self._draws, scores)
+
+    def _draws(self, scores: Floats) -> Floats:
         if self._pair is not None:
             scores = scores[..., self._pair[:1], :] - scores[..., self._pair[1:], :]
         ordered = self._count_ordered(scores[..., self._scored])

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from probegate.probes.arrays import Floats, Ints
+from probegate.probes.deferred import Tensor, torch
 
 _EXACT_GROUPS = 256
 _CHUNK_CELLS = 1 << 22  # of weights as floats

@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from scipy.special import betaincinv, stdtrit
+import scipy
 
 from probegate.probes.arrays import Bools, Floats
 from probegate.probes.statistics.intervals import Interval
@@ -13,8 +13,8 @@ def rate_interval(events: Bools, tail: float, units: int | None = None) -> Inter
     """Clopper and Pearson's exact interval. The events may count as fewer independent `units`."""
     n = units or len(events)
     hits = int(events.sum()) * n / len(events)
-    lower = betaincinv(hits, n - hits + 1, tail) if hits else 0
-    upper = betaincinv(hits + 1, n - hits, 1 - tail) if hits < n else 1
+    lower = scipy.special.betaincinv(hits, n - hits + 1, tail) if hits else 0
+    upper = scipy.special.betaincinv(hits + 1, n - hits, 1 - tail) if hits < n else 1
     return Interval(hits / n, float(lower), float(upper))
 
 
@@ -38,7 +38,7 @@ def paired_rate_interval(events: Bools, controls: Bools, tail: float) -> Interva
 def mean_interval(values: Floats, tail: float) -> Interval:
     """Student's t interval."""
     mean, n = float(values.mean()), len(values)
-    half_width = float(stdtrit(n - 1, 1 - tail) * values.std(ddof=1) / np.sqrt(n))
+    half_width = float(scipy.special.stdtrit(n - 1, 1 - tail) * values.std(ddof=1) / np.sqrt(n))
     return Interval(mean, mean - half_width, mean + half_width)
 
 

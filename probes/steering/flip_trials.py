@@ -79,7 +79,7 @@ class FlipTrials:
         answers = list(map(_unpadded, record["tokens"]))
         for row, (prompt, tokens) in enumerate(zip(prompts, answers, strict=True)):
             if marks and marks.read(record["text"][row]).has_block:
-                answerer = Answerer(self.runner.model.tokenizer, len(tokens), marks)
+                answerer = Answerer(self.runner.model.renderer.tokenizer, len(tokens), marks)
                 site = answerer.site(prompt, [*tokens, 0], "answer")
                 start = len(site.ids) if site.is_empty else site.start
                 heads[row] = replace(prompt, ids=site.ids[:start])
@@ -161,16 +161,17 @@ class FlipTrials:
                 for now, prompt in zip(shown, trials.prompt, strict=True)
             ]
         )
-        flipped, asked = crossed.copy(), [trials.prompts[index] for index in trials.prompt]
-        heads, answers = self._parted(asked, record, behaviour)
-        for trial in np.flatnonzero(crossed):
+        flipped, rows = crossed.copy(), np.flatnonzero(crossed)
+        asked = [trials.prompts[index] for index in trials.prompt[rows]]
+        heads, answers = self._parted(asked, {k: v[rows] for k, v in record.items()}, behaviour)
+        for trial, answer in zip(rows, answers, strict=True):
             text, before = record["text"][trial], self._answers[trials.prompt[trial]]
             text = behaviour.skipped.read(text).spoken if behaviour.skipped else text
             fewest = self._fewest_tokens[bool(shown[trial])]
-            flipped[trial] = not is_degenerate(text, answers[trial], before, fewest)
-        if len(rows := np.flatnonzero(flipped)):
-            texts = [answers[row][:JUDGED_TOKENS] for row in rows]
-            flipped[rows] = self._surprise([heads[row] for row in rows], texts) <= MAX_SURPRISE
+            flipped[trial] = not is_degenerate(text, answer, before, fewest)
+        if len(left := np.flatnonzero(flipped[rows])):
+            texts = [answers[index][:JUDGED_TOKENS] for index in left]
+            flipped[rows[left]] = self._surprise([heads[i] for i in left], texts) <= MAX_SURPRISE
         garbled = (crossed & ~flipped) | np.array([now is None for now in shown])
         return Outcomes(flipped, garbled, first_divergence(record["tokens"], unsteered), record)
 

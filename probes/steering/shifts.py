@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from probegate.probes.arrays import Batches, Ints
+from probegate.probes.deferred import Tensor, torch
 from probegate.probes.errors import BrokenMeasurement
 from probegate.probes.models.anatomy import Anatomy
-from probegate.probes.models.interventions import Steerer, Stems, Trials
+from probegate.probes.models.interventions import Steerer, Trials
 
 _CONTROLS_PER_SIDE = 12
 _LEAST_REACH = 1000  # ranks below the target that controls may come from
@@ -21,7 +20,6 @@ def measure_shifts(
     targets: Ints,
     controls: Sequence[int] | None = None,
     rivals: Sequence[int] = (),
-    kept: Stems | None = None,
 ) -> Batches:
     """For each trial, in nats and summed over the tokens of its prompt's target.
 
@@ -37,7 +35,7 @@ def measure_shifts(
     `kl_elsewhere` leaves it out too.
     """
     baseline, seen = None, None
-    for chosen, done in Steerer(anatomy, trials, kept).logits(targets.shape[1]):
+    for chosen, done in Steerer(anatomy, trials).logits(targets.shape[1]):
         target = torch.from_numpy(targets[trials.prompt[chosen]]).to(done.logits.device)[..., None]
         rival = target.new_tensor(rivals)[trials.prompt[chosen], None, None] if rivals else None
         with torch.inference_mode():

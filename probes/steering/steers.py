@@ -141,9 +141,9 @@ class SteersTrials:
 def answer_tokens(renderer: Renderer, prompt: Prompt, text: str) -> list[int]:
     """The tokens of `text` as the start of an answer; alone, some tokenizers prepend a space."""
     tokenizer, before = renderer.tokenizer, renderer.render(prompt)
-    head, whole, alone = tokenizer(
-        [before, before + text, text], add_special_tokens=False
-    ).input_ids
+    head, whole, alone = tokenizer([before, before + text, text], add_special_tokens=False)[
+        "input_ids"
+    ]
     tokens: list[int] = whole[len(head) :] if whole[: len(head)] == head else alone
     if not tokens:
         raise StudyError(f"{text!r} is empty once tokenized")

@@ -12,7 +12,7 @@ from probegate.probes.arrays import Arrays, Batches, Floats, gathered
 from probegate.probes.errors import BrokenMeasurement
 from probegate.probes.models.forward import Tokens
 from probegate.probes.models.generation import Decoder
-from probegate.probes.models.interventions import Mode, Steerer, Stems, Trials
+from probegate.probes.models.interventions import Mode, Steerer, Trials
 from probegate.probes.models.language_model import LanguageModel, StopRule
 from probegate.probes.models.reference import allowed_error, relative_error
 from probegate.probes.models.rendering import Encoded
@@ -35,7 +35,6 @@ class TrialRunner:
     layers: tuple[int, ...]
     width: int
     mode: Mode
-    stems: Stems | None = None
     count: int = 0  # of trials so far
 
     def audit(self, setup: SteeringSetup) -> None:
@@ -132,7 +131,7 @@ class TrialRunner:
                 replace(trials, prompts=prompts).only(rows),
                 [measure_shifts, controls, length, bool(rivals)],
                 lambda missing: measure_shifts(
-                    self.model.anatomy, missing, tokens, controls, rivals, self.stems
+                    self.model.anatomy, missing, tokens, controls, rivals
                 ),
                 by_prompt=list(zip_longest(targets, rivals)),
             )
@@ -155,6 +154,8 @@ class TrialRunner:
     ) -> Arrays:
         """`tokens`, `text` and the hook's log. A rule ends each text once its label is settled."""
         settings = (rule.is_settled, _LEAST_TOKENS) if rule else ()
+        if not trials.scale.any():  # so that claims which steer in other ways share the text
+            trials = replace(trials, mode="prefill")
 
         def compute(missing: Trials) -> Batches:
             decoder = Decoder(self.model.anatomy, self.model.tokenizer, limit, *settings)

@@ -32,6 +32,7 @@ Kind = Literal[
     "judgements",
     "measurements",
     "steering",
+    "tokenizers",
     "tokens",
 ]
 RUNS = "running"  # holds a lock, and a scratch folder, for each run that uses the cache

@@ -5,7 +5,6 @@ import hashlib
 import inspect
 import json
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from datetime import date, time, timedelta
@@ -66,23 +65,31 @@ def code_version(file: Path) -> str:
 @cache
 def _read(source: bytes) -> tuple[str, list[Path]]:
     """A hash that ignores comments, docstrings and layout, and the files of ours it imports."""
-    names = list(_imports(tree := ast.parse(source)))
+    parts, names = [], list[str]()
+    waiting: list[object] = [ast.parse(source)]
+    while waiting:
+        match node := waiting.pop():
+            case list():
+                waiting += node
+                parts.append(f"[{len(node)}")
+            case ast.Expr(value=ast.Constant()):
+                parts.append("docstring")
+            case ast.AST():
+                waiting += [getattr(node, name, None) for name in node._fields]
+                parts.append(type(node).__name__)
+                names += _imports(node) if isinstance(node, (ast.Import, ast.ImportFrom)) else ()
+            case _:
+                parts.append(repr(node))
     libraries = {_version(name.partition(".")[0]) for name in names}
     ours = [name.split(".")[2:] for name in names if name.startswith(f"{probes.__name__}.")]
-    imported = [_ROOT.joinpath(*parts).with_suffix(".py") for parts in ours]
-    for node in ast.walk(tree):
-        match node:
-            case ast.Expr(value=ast.Constant() as docstring):
-                docstring.value = ""
-    return digest(ast.dump(tree), sorted(libraries)), [path for path in imported if path.is_file()]
+    imported = [_ROOT.joinpath(*each).with_suffix(".py") for each in ours]
+    return digest(parts, sorted(libraries)), [path for path in imported if path.is_file()]
 
 
-def _imports(tree: ast.AST) -> Iterator[str]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module:
-            yield from [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+def _imports(node: ast.Import | ast.ImportFrom) -> list[str]:
+    if isinstance(node, ast.Import):
+        return [alias.name for alias in node.names]
+    return [node.module, *(f"{node.module}.{a.name}" for a in node.names)] if node.module else []
 
 
 @cache

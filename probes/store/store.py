@@ -21,6 +21,7 @@ from probegate.probes.files import Unreachable, download, file_hash
 from probegate.probes.store import entries
 from probegate.probes.store.entries import RUN_PREFIX, RUNS, Kind, cache_root
 from probegate.probes.store.keys import digest
+from probegate.probes.store.memo import Memo
 from probegate.probes.store.row_table import RowTable, Worker
 from probegate.probes.store.stopwatch import Stopwatch
 
@@ -38,10 +39,13 @@ class Store:
         self._leave: Callable[[], None] | None = None
         self._in_memory: dict[Path, Arrays] = {}
         self._tables: dict[Path, RowTable] = {}
+        self._memos: dict[Path, Memo] = {}
         self._hashed: dict[Path, list[int]] = {}
 
     def close(self) -> None:
         """Lets the cache be pruned again. The end of the process does so too."""
+        for memo in self._memos.values():
+            memo.save(self._store)
         if self._leave is not None:
             self._leave()
 
@@ -111,6 +115,12 @@ class Store:
         """The key is the function that gives the rows, and all its arguments but the rows."""
         folder = self._entry(kind, key)
         return self._tables.setdefault(folder, RowTable(folder, self.worker))
+
+    def memo(self, *key: Any) -> Memo:
+        """Its new answers are stored when the run closes."""
+        if (file := self._entry("tokenizers", key).with_suffix(".npz")) not in self._memos:
+            self._memos[file] = Memo(file)
+        return self._memos[file]
 
     def require_room(self, size: int, what: str) -> None:
         self._enter()
