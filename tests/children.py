@@ -8,11 +8,17 @@ import multiprocessing
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
+        "hypothesis",
         "matplotlib.figure",
+        "openpyxl",
+        "pyarrow.parquet",
+        "pydantic.main",
+        "pytest",
         "sklearn.linear_model",
         "transformers.models.auto.modeling_auto",
         "transformers.models.auto.tokenization_auto",
         "transformers.models.llama.modeling_llama",
+        "tests.frozen_imports",
     ]
 )
 

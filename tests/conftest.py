@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -15,6 +16,13 @@ def pytest_pycollect_makemodule():
     keys = {"max_examples": 25, "deadline": None, "database": None, "phases": [Phase.generate]}
     settings.register_profile("seeded", derandomize=True, **keys)
     settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def imports_are_no_garbage():
+    """Each inner run of pytest would walk the million objects of torch and transformers again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -12,6 +12,7 @@ from tests.studies import QUICK, array_study, model_study, planted_arrays
 DECODABLE = {"kind": "decodable"} | QUICK
 REFUTED = {"kind": "saturates", "by_layer": 0, "expect": "fail"} | QUICK
 MARKS = 'marks = ["refusal_probes", "mine"]'
+pytestmark = pytest.mark.usefixtures("no_figures")
 
 
 @pytest.fixture

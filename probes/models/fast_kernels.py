@@ -1,6 +1,7 @@
 """Swaps a model's linear layers and attention for quicker kernels, while it runs."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -43,16 +44,24 @@ class FastKernels(TorchFunctionMode):
 
     def __init__(self, packed: PackedWeights, ids: Tensor) -> None:
         super().__init__()
-        _, firsts, kinds = np.unique(ids.numpy(), return_index=True, return_inverse=True, axis=0)
-        self._packed, self._has_twins = packed, len(firsts) < len(ids)
-        self._firsts, self._kinds = torch.from_numpy(firsts), torch.from_numpy(kinds.ravel())
+        self._packed, self._ids, self._may_have_twins = packed, ids, True
+
+    @cached_property
+    def _twins(self) -> tuple[Tensor, Tensor]:
+        """The first row of each kind, and each row's kind."""
+        _, firsts, kinds = np.unique(
+            self._ids.numpy(), return_index=True, return_inverse=True, axis=0
+        )
+        return torch.from_numpy(firsts), torch.from_numpy(kinds.ravel())
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if self._has_twins and input.is_cpu and input.ndim == 3 and len(input) == len(self._kinds):
-            distinct = input[self._firsts]
-            self._has_twins = torch.equal(distinct[self._kinds], input)
-            if self._has_twins:
-                return self._packed.linear(distinct, weight, bias)[self._kinds]
+        if self._may_have_twins and input.is_cpu and input.shape[:-2] == self._ids.shape[:1]:
+            firsts, kinds = self._twins
+            self._may_have_twins = len(firsts) < len(kinds) and torch.equal(
+                (distinct := input[firsts])[kinds], input
+            )
+            if self._may_have_twins:
+                return self._packed.linear(distinct, weight, bias)[kinds]
         return self._packed.linear(input, weight, bias)
 
     def __torch_function__(

@@ -63,12 +63,16 @@ def test_following_the_advice_usually_settles_the_claim(auroc, n, record_propert
     assert share >= 0.6
 
 
-@pytest.mark.parametrize(("scenario", "runs"), [case for case in cases(8, 1, 2) if not case.marks])
-def test_a_quick_slice(scenario, runs):
-    """Too few runs to measure a rate, but enough to notice a rule that has broken outright.
+def quick_cases():
+    """Only many runs say anything of a boundary, and real activations take long to set up."""
+    few = [case for case in cases(4, 1, 2) if case.values[0].truth != "boundary"]
+    many = [case for case in cases(8, 0, 0) if case.values[0].truth == "boundary"]
+    return [case for case in few + many if case.values[1] and not case.marks]
 
-    The scenarios on real activations take too long to set up.
-    """
+
+@pytest.mark.parametrize(("scenario", "runs"), quick_cases())
+def test_a_quick_slice(scenario, runs):
+    """Too few runs to measure a rate, but enough to notice a rule that has broken outright."""
     found = rates(scenario, runs)
     by_chance = 1 / 8 if scenario.truth == "boundary" else 0
     assert scenario.truth == "none" or found["fail"] <= by_chance
