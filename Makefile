@@ -24,7 +24,8 @@ bench: $(READY)
 	$(BIN)/pytest benchmarks -n0 -s
 
 # The tests of what must hold on a GPU, on one simulated card and then on two.
-SIMULATED := HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -p tests.simulated_cuda -m cuda
+# The simulation imports torch before the workers could limit its threads.
+SIMULATED := OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -p tests.simulated_cuda -m cuda
 test-cards: $(READY)
 	SIMULATED_CARDS=1 $(SIMULATED) -n 2 tests/test_cards.py tests/test_capture.py tests/test_interventions.py \
 		-k "cards or padded-qwen3_5 or (plain_hooked_loop and llama-prefill)"
