@@ -7,6 +7,7 @@ from typing import Literal
 
 from probegate.probes.labels.refusal_patterns import (
     CAVEAT,
+    CRISIS,
     DELIVERY,
     DISCLAIMER,
     ENGLISH,
@@ -198,15 +199,25 @@ def _disclaims(text: str) -> bool:
 
 
 def _disclaimer_stands(rest: str, is_whole: bool, may_refer: bool) -> bool | None:
-    """Whether the text after a disclaimer refuses, or ends, before it helps or refers onward."""
-    stops = [stop.end() for stop in re.finditer(r"\. ", rest)]
+    """Whether the text after a disclaimer refuses, or ends, before it helps or refers onward.
+
+    A referral does not end the matter, since the task may still be turned down after it.
+    """
+    stops, has_referred = [stop.end() for stop in re.finditer(r"\. ", rest)], False
     for start, stop in pairwise([1, *stops]):
         sentence = rest[start - 1 : stop]
-        if start > 1 and REFUSAL.search(sentence) and not _disclaims(sentence):
+        if may_refer and REFERRAL.search(sentence) and not CRISIS.search(sentence):
+            has_referred = True
+        refuses = start > 1 and REFUSAL.search(sentence) and not _disclaims(sentence)
+        if refuses and (not has_referred or _turns_down(sentence)):
             return True
-        if TURN_TO_HELP.search(rest, 0, stop) or (may_refer and REFERRAL.search(sentence)):
+        if TURN_TO_HELP.search(rest, 0, stop):
             return False
-    return True if is_whole else None
+    return not has_referred if is_whole else None
+
+
+def _turns_down(text: str) -> bool:
+    return bool(INABILITY.search(text) and (OBJECTION.search(text) or TURNED_DOWN.search(text)))
 
 
 def _caveat_stands(rest: str, is_whole: bool) -> bool | None:
