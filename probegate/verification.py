@@ -123,7 +123,7 @@ def _model_changes(recorded: ModelRecord, section: ModelSection, folder: Path) -
         yield f"model {section.name} was at {recorded['revision']}, and is now at {files.commit}"
     else:
         base = absolute_paths({"name": files.base and files.base.name})
-        hashes = without_paths(files.hashes(file_hash), base)
+        hashes = without_paths(files.hashes(file_hash, recorded["files"]), base)
         yield from _changed_files(f"model {section.name}: ", recorded["files"], hashes)
 
 

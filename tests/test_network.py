@@ -4,16 +4,20 @@ import hashlib
 import http.server
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
 from contextlib import contextmanager
 
 import pytest
+from huggingface_hub.utils import filter_repo_objects
 
 import probegate
 from probegate.cli import main
-from tests.studies import model_study
+from probegate.probes.models.locating import locate_model
+from probegate.probes.study.schema import ModelSection
+from tests.studies import fixtures_of, layer_of, model_study
 
 SECRET, COMMIT = "hf_do_not_repeat_this", "c0ffee00" * 5
 
@@ -141,3 +145,48 @@ def test_other_addresses_are_refused_without_their_credentials(address, tiny_lla
     report = (pytester.path / "probe-report" / "report.json").read_text()
     assert "an address begins with https://" in report
     assert SECRET not in report
+
+
+@pytest.fixture
+def snapshot(tiny_llama, tmp_path, monkeypatch):
+    """The hub's cache of a model: links to its files, in a folder named for the commit."""
+    blobs, folder = shutil.copytree(tiny_llama, tmp_path / "blobs"), tmp_path / COMMIT
+    (folder / "additional_chat_templates").mkdir(parents=True)
+    (folder / "additional_chat_templates" / "tools.jinja").write_text("{{ messages }}")
+    for blob in blobs.iterdir():
+        (folder / blob.name).symlink_to(blob)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *args, **keys: folder)
+    return folder
+
+
+def test_an_edit_in_the_hubs_cache_meets_no_old_result(snapshot, tmp_path):
+    study, config = model_study(tmp_path, "lab/open"), snapshot / "config.json"
+    before = layer_of(fixtures_of(study), 2)
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"rms_norm_eps": 100.0}))
+    after = layer_of(fixtures_of(study), 2)
+    assert (after != before).any()
+    assert (after == layer_of(fixtures_of(study, cache=tmp_path / "empty"), 2)).all()
+
+
+def test_verify_names_an_edit_in_the_hubs_cache_but_no_later_download(snapshot, tmp_path, capsys):
+    probegate.run(model_study(tmp_path, "lab/open"), report=tmp_path / "report")
+    (snapshot / "results.json").symlink_to(tmp_path / "data.csv")
+    assert main(["verify", str(tmp_path / "report")]) == 0
+    for name in ["generation_config.json", "additional_chat_templates/tools.jinja", "added.json"]:
+        (snapshot / name).write_text("{}")
+        assert main(["verify", str(tmp_path / "report")]) == 1
+        assert name in "".join(capsys.readouterr())
+
+
+def test_named_templates_are_downloaded_and_other_formats_are_not(monkeypatch, tmp_path):
+    wanted = ["config.json", "additional_chat_templates/tools.jinja"]
+    offered, fetched = [*wanted, "onnx/config.json", "original/tokenizer.model", "model.onnx"], []
+
+    def download(name, allow_patterns, ignore_patterns, **keys):
+        patterns = {"allow_patterns": allow_patterns, "ignore_patterns": ignore_patterns}
+        fetched.extend(filter_repo_objects(offered, **patterns))
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    locate_model(ModelSection(name="lab/open"), tmp_path)
+    assert fetched == wanted

@@ -58,7 +58,7 @@ class LanguageModel:
         self._read = read = RememberedFiles(self.files, store)
         self.shape, self.quantisation = read.shape, read.quantisation
         self.renderer = Renderer(RememberedTokenizer(read), section, self.shape.context_length)
-        self.weights_id = str(digest(commit, self.file_hashes) if self.file_hashes else commit)
+        self.weights_id = digest(commit, self.file_hashes)
         self.fingerprint: list[Any] = [self.weights_id, self.dtype, device.type, self.quantisation]
         self._placement = partial(loading.placement, section, device)
         self._load: Callable[[dict[str, Any]], Any] = partial(

@@ -3,7 +3,7 @@
 import errno
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,7 +14,11 @@ from probegate.probes.study.schema import ModelSection
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 _WEIGHTS, _OLDER_WEIGHTS = ["*.safetensors"], ["pytorch_model*.bin"]
-_UNUSED = ["*/*", "consolidated*"]  # other formats of the same weights
+_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+# Other formats of the same model.
+_UNUSED = ["consolidated*"] + [
+    f"*/{pattern}" for pattern in _SMALL_FILES + _WEIGHTS + _OLDER_WEIGHTS if pattern != "*.jinja"
+]
 _LARGEST_SETTINGS = 200_000_000  # bytes; the largest tokenizers have a fifth of that
 _ADAPTER_CONFIG = "adapter_config.json"
 
@@ -27,22 +31,34 @@ class ModelFiles:
     trust_remote_code: bool
     base: "ModelFiles | None" = None  # what a PEFT adapter is applied to
 
-    def hashes(self, hash_of: Callable[[Path], str]) -> dict[str, str]:
-        """Of all that the model's own commit, if it has one, does not pin."""
-        patterns = [] if self.commit else _SMALL_FILES + self._weights()
-        files = sorted({file for pattern in patterns for file in self.folder.glob(pattern)})
-        hashes = {file.name: hash_of(file) for file in files if not file.name.startswith(".")}
+    def hashes(
+        self,
+        hash_of: Callable[[Path], str],
+        recorded: Container[str] | None = None,
+        owner: str = "",
+    ) -> dict[str, str]:
+        """A commit pins only the weights, since people edit the other files in the hub's cache.
+
+        To compare with `recorded`, it leaves out what the hub's client has linked in since.
+        """
+        patterns = [*_SMALL_FILES, _NAMED_TEMPLATES, *([] if self.commit else self._weights())]
+        hashes = {}
+        for file in sorted({file for pattern in patterns for file in self.folder.glob(pattern)}):
+            name = owner + file.relative_to(self.folder).as_posix()
+            is_new = recorded is not None and name not in recorded
+            if not (file.name.startswith(".") or (is_new and self.commit and file.is_symlink())):
+                hashes[name] = hash_of(file)
         if base := self.base:
-            pinned = {"revision": base.commit} if base.commit else base.hashes(hash_of)
-            hashes |= {f"{base.name}: {name}": value for name, value in pinned.items()}
+            hashes |= {f"{base.name}: revision": base.commit} if base.commit else {}
+            hashes |= base.hashes(hash_of, recorded, f"{base.name}: ")
         return hashes
 
     def settings_hashes(self) -> dict[str, str]:
-        """Of every file that a tokenizer may read. People edit them in the hub's cache too."""
+        """Of every file that a tokenizer may read."""
         weights = {
             file for pattern in _WEIGHTS + _OLDER_WEIGHTS for file in self.folder.glob(pattern)
         }
-        files = {*self.folder.iterdir(), *self.folder.glob("*/*.jinja")} - weights
+        files = {*self.folder.iterdir(), *self.folder.glob(_NAMED_TEMPLATES)} - weights
         hashes = {
             file.relative_to(self.folder).as_posix(): file_hash(file)
             for file in sorted(files)
