@@ -103,7 +103,7 @@ class Lever:
         """How well it reads the label in rows that did not fit it."""
         eraser = self.removal.eraser
         return self.setup.auroc_of(
-            eraser.readers if eraser else self.vector, self.claim.resamples, tail
+            eraser.readers if eraser else self.vector, self.claim.resamples, tail, self.store
         )
 
     @cached_property

@@ -12,6 +12,7 @@ from probegate.probes.data.splits import UNSCORED
 from probegate.probes.errors import TooLittleData
 from probegate.probes.statistics.intervals import Bootstrap, Interval
 from probegate.probes.steering.directions import rotations
+from probegate.probes.store.store import Store
 
 LEAST_PROMPTS = 5
 _TRAINING_SHARE = 0.6
@@ -107,9 +108,9 @@ class SteeringSetup:
     def random_like(self, vector: Floats, count: int, k: int | None = None) -> Floats:
         return rotations(vector.reshape(-1, self.width), count, self.division.seed, k)
 
-    def auroc_of(self, vector: Floats, resamples: int, tail: float) -> Interval:
+    def auroc_of(self, vector: Floats, resamples: int, tail: float, store: Store) -> Interval:
         """Of each layer's first vector together, on the rows that did not fit it."""
         sample, folds = self.division.sample, np.where(self.division.is_held_out, 0, UNSCORED)
-        bootstrap = Bootstrap(sample, folds, resamples, self.division.seed)
+        bootstrap = Bootstrap(sample, folds, resamples, self.division.seed, store=store)
         firsts = vector.reshape(len(self.layers), -1, self.width)[:, 0].ravel()
         return bootstrap.interval(bootstrap.draws((self.features @ firsts)[None]), tail)
