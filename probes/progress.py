@@ -32,6 +32,5 @@ class Progress(_Base):  # type: ignore[misc, valid-type]
             return bool(super().display(msg, pos))
         if msg is None and self.desc not in logged:
             logged.add(self.desc)
-            print(f"\nprobegate: {self.desc}, at {self.n:,} of {self.total or 0:,}", file=self.fp)
-            self.fp.flush()
+            print(f"\nprobegate: working on {self.desc}", file=self.fp, flush=True)
         return False

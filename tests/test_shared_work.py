@@ -173,9 +173,9 @@ def test_a_log_gets_one_line_for_each_long_stage(monkeypatch):
             for _ in range(3):
                 bar.update()
     assert "\r" not in log.getvalue()
-    assert [line.split()[1] for line in log.getvalue().splitlines() if line] == [
-        "labels,",
-        "steering,",
+    assert [line.split()[-1] for line in log.getvalue().splitlines() if line] == [
+        "labels",
+        "steering",
     ]
 
 
