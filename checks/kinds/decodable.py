@@ -15,6 +15,7 @@ from probegate.probes.fitting.readers import Contrast, Reader
 from probegate.probes.fitting.sweep import ProbeSetup
 from probegate.probes.statistics.advice import more_examples_advice
 from probegate.probes.statistics.intervals import Bootstrap
+from probegate.probes.store.store import Store
 from probegate.probes.study.claims import Check, ProbeClaim
 from probegate.probes.study.loading import LoadedStudy
 from probegate.probes.study.schema import Study
@@ -77,13 +78,14 @@ def test_given_probe(
     reader: Reader,
     overall: Contrast,
     floor: float,
+    store: Store,
 ) -> Finding:
     """The user's own weights score every row, with no fitting, and the 95% interval of their AUROC
     lies above min_auroc. The other checks use a fresh probe, because weights that were trained on
     these very rows would score well whatever the labels mean."""
     features = np.asarray(views[0])
     one_fold = np.zeros(len(features), dtype=np.int64)
-    bootstrap = Bootstrap(setup.sample, one_fold, claim.resamples, setup.seed)
+    bootstrap = Bootstrap(setup.sample, one_fold, claim.resamples, setup.seed, store=store)
     interval = bootstrap.interval(bootstrap.draws((features @ given_weights)[None]))
     fresh = overall.draws(reader)[0]
     evidence: GivenProbeEvidence = {
